@@ -1,0 +1,74 @@
+"""Write checked tensors into one batch tensor, with as few copies as possible."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+_SHARE_FROM_BYTES = 2**16  # below this, the copy into shared memory costs less than the detour
+_SCATTER_UP_TO = 2048  # elements per sample; above this, a copy per sample is faster
+_NUMPY_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+}
+
+
+def _shared(shape: Sequence[int], parts: Sequence[Tensor]) -> Tensor | None:
+    """In a worker, an output that lies in shared memory already, so sending it copies nothing."""
+    if get_worker_info() is None:
+        return None
+    like = parts[0]
+    size = math.prod(shape) * like.element_size()
+    if size < _SHARE_FROM_BYTES or not like.is_cpu or like.is_sparse:
+        return None
+    if any(part.requires_grad for part in parts):
+        return None
+    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=like.dtype).set_(storage, 0, tuple(shape))
+
+
+def _full(shape: Sequence[int], value: complex, parts: Sequence[Tensor]) -> Tensor:
+    out = _shared(shape, parts)
+    return (parts[0].new_empty(shape) if out is None else out).fill_(value)
+
+
+def stack(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors, out=_shared((len(tensors), *tensors[0].shape), tensors))
+
+
+def concatenate(tensors: list[Tensor], dim: int, total: int) -> Tensor:
+    shape = list(tensors[0].shape)
+    shape[dim] = total
+    return torch.cat(tensors, dim, out=_shared(shape, tensors))
+
+
+def pad_by_copy(tensors: list[Tensor], shape: Sequence[int], value: complex, side: str) -> Tensor:
+    """The plain way: fill a batch of `shape`, and copy each sample into its corner."""
+    out = _full(shape, value, tensors)
+    for row, tensor in enumerate(tensors):
+        corner = [
+            slice(size) if side == "right" else slice(full - size, full)
+            for size, full in zip(tensor.shape, shape[1:], strict=True)
+        ]
+        out[(row, *corner)] = tensor
+    return out
+
+
+def suits_scatter(shape: Sequence[int]) -> bool:
+    return math.prod(shape[1:]) <= _SCATTER_UP_TO
+
+
+def pad_by_scatter(
+    joined: Tensor, lengths: np.ndarray, shape: Sequence[int], value: complex, side: str
+) -> Tensor:
+    """The fast way for short sequences: one masked assignment of the samples joined on dim 0."""
+    if joined.requires_grad or not joined.is_cpu or joined.dtype not in _NUMPY_DTYPES:
+        return pad_by_copy(list(joined.split(lengths.tolist())), shape, value, side)
+    steps = np.arange(shape[1])
+    mask = (steps if side == "right" else steps[::-1]) < lengths[:, None]  # [B, L]
+    out = _full(shape, value, [joined])
+    out.numpy()[mask] = joined.numpy()
+    return out

@@ -1,0 +1,85 @@
+"""Work on a whole batch: take it apart, or move it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .containers import Device, Packed, Padded
+from .errors import CollateError
+from .records import Kept, fields_of, is_from, rebuild, record_kind
+
+
+def uncollate(batch: Any) -> list[Any]:
+    """The inverse of `Collate`: a list of samples, with the padding gone.
+
+    >>> from collatekit import Collate, Pad
+    >>> uncollate(Collate({"ids": Pad()})([{"ids": [1, 2], "tag": "a"}, {"ids": [3], "tag": "b"}]))
+    [{'ids': tensor([1, 2]), 'tag': 'a'}, {'ids': tensor([3]), 'tag': 'b'}]
+    """
+    if batch is None:  # what skip_none gives when nothing is left
+        return []
+    samples = _split(batch)
+    if samples is None:
+        raise CollateError(
+            "uncollate found no field that says how many samples there are.\n"
+            "Fix: pass a batch that holds at least one tensor, Padded, Packed or list."
+        )
+    return samples
+
+
+def _split(batch: Any) -> list[Any] | None:
+    """The samples, or None for a record with no fields, which fits any number of samples."""
+    if isinstance(batch, Padded | Packed):
+        return batch.unbind()
+    if isinstance(batch, Tensor | np.ndarray) and batch.ndim:
+        return list(batch)
+    if isinstance(batch, Kept):
+        return list(batch)
+    if isinstance(batch, list):
+        try:
+            return _split_record(batch)
+        except CollateError:  # not fields, so one entry per sample
+            return list(batch)
+    if record_kind(type(batch)):
+        return _split_record(batch)
+    raise CollateError(
+        f"uncollate can't split a {type(batch).__name__} with no batch dim into samples.\n"
+        "Fix: take that field out of the batch first."
+    )
+
+
+def _split_record(batch: Any) -> list[Any] | None:
+    fields = fields_of(batch)
+    columns = {key: _split(value) for key, value in fields.items()}
+    counts = {key: len(column) for key, column in columns.items() if column is not None}
+    if len(set(counts.values())) > 1:
+        raise CollateError(
+            f"uncollate found fields with different numbers of samples: {counts}.\n"
+            "Fix: take the fields that aren't one entry per sample out of the batch first."
+        )
+    if not counts:
+        return None
+    return [
+        rebuild(batch, {k: fields[k] if col is None else col[i] for k, col in columns.items()})
+        for i in range(max(counts.values()))
+    ]
+
+
+def to_device(batch: Any, device: Device, non_blocking: bool = False) -> Any:
+    """A batch of the same structure, with its tensors on `device`. `Padded.sizes` stay behind."""
+    options = {"non_blocking": True} if non_blocking else {}
+    return map_tensors(batch, lambda part: part.to(device, **options))
+
+
+def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to every tensor, and to every object that moves itself as one does."""
+    if isinstance(batch, Tensor | PackedSequence):
+        return function(batch)
+    if isinstance(batch, str | np.ndarray | type) or is_from(type(batch), "pandas", "Series"):
+        return batch
+    if isinstance(batch, list) or record_kind(type(batch)):
+        return rebuild(batch, {k: map_tensors(v, function) for k, v in fields_of(batch).items()})
+    return function(batch) if callable(getattr(batch, "to", None)) else batch

@@ -1,0 +1,204 @@
+"""`Collate`: walk the samples' structure, and hand each field to its rule."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .convert import NUMBERS, describe, is_numeric
+from .errors import CollateError, Place
+from .limits import MAX_DEPTH, check_nesting, too_deep
+from .paths import Route, distribute
+from .records import Kept, fields_of, is_namedtuple, rebuild, record_kind
+from .rules.base import AnyRule, Rule, apply_rule, check_rule
+from .rules.stack import Keep, stack_values
+
+
+class Collate(Rule[Any]):
+    """A picklable `collate_fn` that keeps the sample's structure and applies a rule per field.
+
+    `rules` maps paths ("x", "meta.boxes", 0, "0.2", a tuple of keys) to rules, or is one rule for
+    the whole sample. `skip_none` drops samples that are None.
+
+    >>> from collatekit import Pad
+    >>> batch = Collate({"ids": Pad()})([{"ids": [5, 6], "y": 1}, {"ids": [7], "y": 0}])
+    >>> batch["ids"].data.tolist(), batch["ids"].mask.tolist(), batch["y"].tolist()
+    ([[5, 6], [7, 0]], [[True, True], [True, False]], [1, 0])
+    """
+
+    def __init__(
+        self, rules: Mapping[Any, AnyRule] | AnyRule | None = None, *, skip_none: bool = False
+    ) -> None:
+        self.rules = rules
+        self.skip_none = skip_none
+        by_path = rules if isinstance(rules, Mapping) else {} if rules is None else {(): rules}
+        for path, rule in by_path.items():
+            check_rule(rule, "The rule" if path == () else f"The rule for {path!r}")
+        self._routes = [Route.parse(path, rule) for path, rule in by_path.items()]
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        if isinstance(values, Mapping):
+            raise CollateError(
+                "Collate got one mapping, and needs a list of samples.\n"
+                "Fix: give the DataLoader a batch_size or a batch_sampler; with batch_size=None "
+                "it passes single samples."
+            )
+        samples = list(values)
+        if not samples and not self.skip_none:
+            raise CollateError("Collate got no samples.\nFix: have the sampler skip empty batches.")
+        return self.collate(samples, Place())
+
+    def collate(self, values: list[Any], place: Place) -> Any:
+        if self.skip_none:
+            positions = [i for i, sample in enumerate(values) if sample is not None]
+            if not positions:
+                return None
+            values, name = [values[i] for i in positions], place.name
+            place = Place(place.path, lambda i: name(positions[i]))
+        elif not isinstance(self.rules, Keep):
+            for position, sample in enumerate(values):
+                if sample is None:
+                    raise place.error(
+                        f"{place.name(position)} is None.",
+                        "to drop such samples, use Collate(skip_none=True).",
+                        cause="__getitem__ returned None, or has a path with no return.",
+                    )
+        if not values:  # Pack(Collate()) on a batch whose lists are all empty
+            return _without_samples(self._routes, place)
+        return _collate(values, self._routes, place, is_sample=True)
+
+    def __repr__(self) -> str:
+        arguments = [] if self.rules is None else [repr(self.rules)]
+        return f"Collate({', '.join(arguments + ['skip_none=True'] * self.skip_none)})"
+
+
+def _collate(values: list[Any], routes: list[Route], place: Place, is_sample: bool = False) -> Any:
+    for route in routes:
+        if not route.rest:
+            if len(routes) > 1:
+                raise place.error(
+                    f"the rules for {' and '.join(repr(r.path) for r in routes)} overlap.",
+                    "give a field one rule, or give its parts one each.",
+                )
+            return apply_rule(route.rule, values, place)
+
+    types = set(map(type, values))
+    kinds = {list if issubclass(cls, list) else record_kind(cls) for cls in types}
+    if kinds == {list}:
+        if routes or (is_sample and not all(map(_is_numbers_of_one_type, values))):
+            return _collate_records(values, routes, place, same_type=True)
+    elif len(kinds) == 1 and kinds != {None}:
+        return _collate_records(values, routes, place, same_type=len(types) == 1)
+    elif not kinds <= {list, None}:
+        raise _different_kinds(values, [record_kind(type(value)) for value in values], place)
+    if routes:
+        position = next(i for i, value in enumerate(values) if not isinstance(value, list))
+        raise place.error(
+            f"the rule for {routes[0].path!r} matches no field: {place.name(position)} is "
+            f"{describe(values[position])}, which has no fields.",
+            "correct the path. A rule for the whole sample needs none, as in Collate(Pad()).",
+        )
+    if types <= {Tensor, int, float, bool}:
+        return stack_values(values, None, None, place)
+    return Kept(values) if types == {str} else _collate_without_rule(values, place)
+
+
+def _collate_records(values: list[Any], routes: list[Route], place: Place, same_type: bool) -> Any:
+    if len(place.path) > MAX_DEPTH:
+        raise too_deep(place, 0)
+    first = values[0]
+    records = values if same_type and type(first) is dict else _fields(values, place)
+    keys = list(records[0])
+    # Equal counts, and no KeyError below, mean equal keys. A defaultdict would invent them.
+    if len(set(map(len, records))) > 1:
+        raise _different_fields(values, records, place)
+    try:
+        columns = [[record[key] for record in records] for key in keys]
+    except KeyError:
+        raise _different_fields(values, records, place) from None
+
+    onward = distribute(routes, keys, is_namedtuple(type(first)), place)
+    fields = {}
+    for key, column in zip(keys, columns, strict=True):
+        fields[key] = _collate(column, onward[key], place.child(key))
+    return fields if isinstance(first, Mapping) and not same_type else rebuild(first, fields)
+
+
+def _fields(values: list[Any], place: Place) -> list[dict[Any, Any]]:
+    records = [dict(fields_of(value)) for value in values]
+    for position, (value, record) in enumerate(zip(values, records, strict=True)):
+        if hasattr(value, "iloc") and len(value) != len(record):
+            raise place.error(
+                f"{place.name(position)} is a pandas row with two columns of one name.",
+                "rename one of them.",
+            )
+    return records
+
+
+def _collate_without_rule(values: list[Any], place: Place) -> Any:
+    verdicts = [_holds_numbers(value, place, i) for i, value in enumerate(values)]
+    if True not in verdicts:
+        return Kept(values)
+    for position, value in enumerate(values):
+        if verdicts[position] is False and value is not None:  # None has an error of its own
+            raise _different_kinds(values, [verdict is False for verdict in verdicts], place)
+    return stack_values(values, None, None, place)
+
+
+def _holds_numbers(value: Any, place: Place, position: int) -> bool | None:
+    """Whether `value` is to be stacked. None for a list with nothing in it to tell by."""
+    if not isinstance(value, list):
+        return is_numeric(value)
+    types = set(map(type, value))
+    if types and types <= {int, float, bool}:
+        return True
+    if types == {str}:
+        return False
+    check_nesting(value, place, position)
+    verdicts = {_holds_numbers(item, place, position) for item in value if item is not None}
+    return False if False in verdicts else True if True in verdicts else None
+
+
+def _is_numbers_of_one_type(sample: list[Any]) -> bool:
+    types = set(map(type, sample))
+    return len(types) <= 1 and all(issubclass(cls, NUMBERS) for cls in types)
+
+
+def _without_samples(routes: list[Route], place: Place) -> Any:
+    """With no sample to look at, the rules are all that is known of the structure."""
+    onward: dict[Hashable, list[Route]] = {}
+    for route in routes:
+        if not route.rest:
+            return apply_rule(route.rule, [], place)
+        onward.setdefault(route.rest[0], []).append(route._replace(rest=route.rest[1:]))
+    return {key: _without_samples(below, place.child(key)) for key, below in onward.items()}
+
+
+def _different_kinds(values: list[Any], kinds: list[Any], place: Place) -> CollateError:
+    other = next(i for i, kind in enumerate(kinds) if kind != kinds[0])
+    first, second = describe(values[0]), describe(values[other])
+    return place.error(
+        f"{place.name(0)} is {first} but {place.name(other)} is {second}.",
+        "return the same kind of value for every sample from __getitem__, or use Keep().",
+        cause="Only one of them is all numbers." if first == second else "",
+    )
+
+
+def _different_fields(
+    values: list[Any], records: list[dict[Any, Any]], place: Place
+) -> CollateError:
+    other = next(i for i, record in enumerate(records) if record.keys() != records[0].keys())
+    if isinstance(values[0], tuple | list):
+        return place.error(
+            f"{place.name(0)} has {len(values[0])} items but {place.name(other)} has "
+            f"{len(values[other])}.",
+            "if it is a sequence, give it a rule: Pad() or Pack() for numbers, Pack(Pad()) for "
+            "lists of them, Pack(Keep()) for strings, Pack(Collate()) for dicts.",
+            cause="A tuple, or a list that is the sample itself, is a record with fixed fields.",
+        )
+    has, lacks = (0, other) if records[0].keys() - records[other].keys() else (other, 0)
+    key = next(key for key in records[has] if key not in records[lacks])
+    return place.error(
+        f"the key {key!r} is in {place.name(has)} but missing from {place.name(lacks)}.",
+        f"give every sample a {key!r} in __getitem__, with a default where it has none.",
+    )

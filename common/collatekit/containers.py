@@ -1,0 +1,257 @@
+"""`Padded` and `Packed`: the two forms that a batch of variable-size tensors takes."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .errors import CollateError
+
+Device = torch.device | str | int
+
+
+class Padded:
+    """Samples padded to one shape, with the size that each really has.
+
+    data   [B, *padded sample shape]
+    sizes  [B, len(dims)], int64. It stays on the CPU when the data moves.
+    dims   the dims of one sample that were padded
+    side   the side that the padding is on
+    """
+
+    def __init__(
+        self, data: Tensor, sizes: Tensor, dims: tuple[int, ...] = (0,), side: str = "right"
+    ) -> None:
+        self.data = data
+        self.sizes = sizes
+        self.dims = dims
+        self.side = side
+
+    @property
+    def _axes(self) -> list[int]:
+        """`dims`, as dims of `data`."""
+        return [dim + 1 if dim >= 0 else dim + self.data.dim() for dim in self.dims]
+
+    @property
+    def lengths(self) -> Tensor:
+        """[B], on the CPU, where `pack_padded_sequence` wants it."""
+        self._need_one_dim("lengths")
+        return self.sizes[:, 0].cpu()
+
+    @property
+    def mask(self) -> Tensor:
+        """[B, *padded dims], True on real positions."""
+        axes = self._axes
+        return self._mask([0, *sorted(axes)])
+
+    @property
+    def broadcast_mask(self) -> Tensor:
+        """`mask`, with a 1 for every other dim of `data`, so that it can't broadcast wrongly."""
+        return self._mask(list(range(self.data.dim())))
+
+    def _mask(self, kept_axes: list[int]) -> Tensor:
+        sizes = self.sizes.to(self.data.device)
+        masks = []
+        for column, axis in enumerate(self._axes):
+            width = self.data.shape[axis]
+            steps = torch.arange(width, device=sizes.device)
+            real = (steps if self.side == "right" else steps.flip(0)) < sizes[:, column, None]
+            shape = [self.data.shape[a] if a in (0, axis) else 1 for a in kept_axes]
+            masks.append(real.view(shape))
+        mask = masks[0]
+        for other in masks[1:]:
+            mask = mask & other
+        return mask
+
+    def unbind(self) -> list[Tensor]:
+        """The samples without their padding, as views of `data`."""
+        axes, samples = self._axes, []
+        for sample, sizes in zip(self.data.unbind(), self.sizes.tolist(), strict=True):
+            for axis, size in zip(axes, sizes, strict=True):
+                start = 0 if self.side == "right" else self.data.shape[axis] - size
+                sample = sample.narrow(axis - 1, start, size)
+            samples.append(sample)
+        return samples
+
+    def to_packed(self) -> "Packed":
+        self._need_one_dim("to_packed()")
+        axis = self._axes[0]
+        values = self.data.movedim(axis, 1)[self.mask].movedim(0, axis - 1)
+        offsets = torch.nn.functional.pad(self.lengths.cumsum(0), (1, 0))
+        return Packed(values, offsets.to(values.device), self.dims[0])
+
+    def with_data(self, tensor: Tensor) -> "Padded":
+        """The same sizes around other data, such as the embedded tokens."""
+        other = Padded(tensor, self.sizes, self.dims, self.side)
+        fits = all(0 < axis < tensor.dim() for axis in other._axes)
+        if not fits or other._extent() != self._extent():
+            raise CollateError(
+                f"with_data got {list(tensor.shape)} for a batch of {list(self.data.shape)}.\n"
+                f"Fix: keep the batch dim and the padded sample dims {self.dims} as they are."
+            )
+        return other
+
+    def to(
+        self,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> "Padded":
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        data = self.data.to(device=device, dtype=dtype, non_blocking=non_blocking)
+        return Padded(data, self.sizes, self.dims, self.side)
+
+    def pin_memory(self) -> "Padded":
+        return Padded(self.data.pin_memory(), self.sizes.pin_memory(), self.dims, self.side)
+
+    def _extent(self) -> list[int]:
+        return [self.data.shape[axis] for axis in (0, *self._axes)]
+
+    def _need_one_dim(self, what: str) -> None:
+        if len(self.dims) != 1:
+            raise CollateError(
+                f"{what} needs one padded dim, and this batch has {len(self.dims)}.\n"
+                "Fix: use sizes, mask or unbind()."
+            )
+
+    def __len__(self) -> int:
+        return self.data.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Padded(data={_summary(self.data)}, dims={self.dims}, side={self.side!r})"
+
+
+class Packed:
+    """Samples joined end to end, with no padding.
+
+    values   the items of all samples: a tensor joined on `dim`, or what `Pack(each)` returned
+    offsets  [B + 1], int64. Sample i owns the items from offsets[i] up to offsets[i + 1].
+    """
+
+    def __init__(self, values: Any, offsets: Tensor, dim: int = 0) -> None:
+        self.values = values
+        self.offsets = offsets
+        self.dim = dim
+
+    @property
+    def lengths(self) -> Tensor:
+        """[B], the number of items in each sample."""
+        return self.offsets.diff()
+
+    @property
+    def batch_index(self) -> Tensor:
+        """[items], the sample that each item came from."""
+        return torch.repeat_interleave(self.lengths, output_size=self._item_count())
+
+    @property
+    def positions(self) -> Tensor:
+        """[items], each item's place in its sample."""
+        starts = self.offsets[self.batch_index]
+        return torch.arange(len(starts), device=starts.device) - starts
+
+    def unbind(self) -> list[Any]:
+        """One tensor per sample, or one list of items where `values` is no tensor."""
+        from .batch import uncollate  # which imports this module
+
+        if isinstance(self.values, Tensor):
+            return list(self.values.split(self.lengths.tolist(), self.dim)) if len(self) else []
+        items = uncollate(self.values) if self._item_count() else []
+        return [items[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def to_padded(self, value: complex = 0) -> Padded:
+        from .rules import Pad  # which imports this module
+
+        return Pad(value, dims=self.dim, dtype=self._tensor("to_padded()").dtype)(self.unbind())
+
+    def to_nested(self) -> Tensor:
+        """A nested tensor in torch's jagged layout, which shares `values`."""
+        values = self._tensor("to_nested()")
+        lengths = self.lengths.tolist()
+        return torch.nested.nested_tensor_from_jagged(
+            values,
+            self.offsets,
+            jagged_dim=self.dim % values.dim() + 1,
+            min_seqlen=min(lengths, default=0),
+            max_seqlen=max(lengths, default=0),
+        )
+
+    def with_values(self, tensor: Tensor) -> "Packed":
+        """The same offsets around other values, one for each item."""
+        items = self._item_count()
+        if not -tensor.dim() <= self.dim < tensor.dim() or tensor.shape[self.dim] != items:
+            raise CollateError(
+                f"with_values got {list(tensor.shape)} for a batch of {items} items.\n"
+                f"Fix: pass one value per item along dim {self.dim}."
+            )
+        return Packed(tensor, self.offsets, self.dim)
+
+    def to(
+        self,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> "Packed":
+        from .batch import map_tensors
+
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        values = map_tensors(self.values, lambda x: x.to(device, dtype, non_blocking=non_blocking))
+        return Packed(values, self.offsets.to(device=device, non_blocking=non_blocking), self.dim)
+
+    def pin_memory(self) -> "Packed":
+        from .batch import map_tensors
+
+        values = map_tensors(self.values, lambda x: x.pin_memory())
+        return Packed(values, self.offsets.pin_memory(), self.dim)
+
+    def _item_count(self) -> int:
+        if isinstance(self.values, Tensor):
+            return self.values.shape[self.dim]
+        return int(self.offsets[-1])
+
+    def _tensor(self, what: str) -> Tensor:
+        if not isinstance(self.values, Tensor):
+            raise CollateError(
+                f"{what} needs values that are one tensor, and these are {_summary(self.values)}.\n"
+                "Fix: reduce each item to a tensor first, and pass that to with_values()."
+            )
+        return self.values
+
+    def __len__(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    def __repr__(self) -> str:
+        return f"Packed(values={_summary(self.values)}, samples={len(self)}, dim={self.dim})"
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, Tensor):
+        device = "" if value.is_cpu else f" on {value.device}"
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{device}"
+    if isinstance(value, Padded | Packed):
+        return repr(value)
+    return "list" if isinstance(value, list) else type(value).__name__
+
+
+def _register(cls: type, tensors: tuple[str, ...], settings: tuple[str, ...]) -> None:
+    def flatten(batch: Any) -> tuple[list[Any], Any]:
+        return [getattr(batch, n) for n in tensors], tuple(getattr(batch, n) for n in settings)
+
+    def flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        leaves, context = flatten(batch)
+        return list(zip(map(pytree.GetAttrKey, tensors), leaves, strict=True)), context
+
+    pytree.register_pytree_node(
+        cls,
+        flatten,
+        lambda leaves, context: cls(*leaves, *context),
+        serialized_type_name=f"collatekit.{cls.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+_register(Padded, ("data", "sizes"), ("dims", "side"))
+_register(Packed, ("values", "offsets"), ("dim",))

@@ -1,0 +1,226 @@
+"""Turn a field's values (tensors, arrays, lists, numbers, images) into tensors of one dtype."""
+
+import array
+from collections import deque
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .dtypes import first_lost, promote
+from .errors import CollateError, Place
+from .limits import MAX_LIST_DIMS, check_nesting, too_deep
+from .records import is_from
+
+NUMBERS = (int, float, complex, np.number, np.bool_)
+SEQUENCES = (list, tuple, range, deque)
+_EXACT = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+# A tensor that holds a value exactly, and the dtype that the value stands for. The two differ for
+# Python floats, which stay float64 until the field's dtype is known. An empty list has no dtype.
+Exact = tuple[Tensor, torch.dtype | None]
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is a number, or an array or image of numbers. Lists don't count."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    return isinstance(value, (Tensor, array.array, range, *NUMBERS)) or _is_image(value)
+
+
+def describe(value: Any) -> str:
+    if value is None:
+        return "None"
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype}"
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+def to_tensors(values: Sequence[Any], dtype: torch.dtype | None, place: Place) -> list[Tensor]:
+    """One tensor per value, all of `dtype`, or of the promoted dtype if that is None."""
+    if set(map(type, values)) == {Tensor}:
+        kinds = {(tensor.dtype, tensor.is_cpu, tensor.layout) for tensor in values}
+        if kinds == {(dtype or values[0].dtype, True, torch.strided)}:
+            return list(values)
+
+    exact = [_exact(value, place, position) for position, value in enumerate(values)]
+    for position, (tensor, _) in enumerate(exact):
+        first = exact[0][0]
+        if (tensor.device, tensor.layout) != (first.device, first.layout):
+            raise place.error(
+                f"{place.name(0)} is {first.layout} on {first.device} but "
+                f"{place.name(position)} is {tensor.layout} on {tensor.device}.",
+                "return CPU tensors of one layout from __getitem__, and move the batch in the "
+                "training loop with to_device(batch, device).",
+            )
+    target = dtype or _common_dtype(exact) or torch.get_default_dtype()
+    return [_cast(tensor, target, place, position) for position, (tensor, _) in enumerate(exact)]
+
+
+def flat_numbers(numbers: Sequence[Any], dtype: torch.dtype | None) -> Tensor | None:
+    """The fast path: Python numbers in one conversion. None means "take the slow path"."""
+    types = set(map(type, numbers))
+    if types not in ({int}, {float}, {bool}):
+        return None
+    python_type = types.pop()
+    try:
+        tensor = torch.from_numpy(np.fromiter(numbers, _EXACT[python_type], len(numbers)))
+    except OverflowError:
+        return None
+    cast = tensor.to(dtype or _python_dtype(python_type))
+    return cast if cast is tensor or first_lost(tensor, cast) is None else None
+
+
+def join_lists(values: list[Any], dtype: torch.dtype | None) -> Tensor | None:
+    """Flat lists of Python numbers, joined in one conversion. None for anything else."""
+    if set(map(type, values)) != {list}:
+        return None
+    return flat_numbers(list(chain.from_iterable(values)), dtype)
+
+
+def _python_dtype(python_type: type) -> torch.dtype:
+    if python_type is complex:
+        return torch.promote_types(torch.get_default_dtype(), torch.complex64)
+    return {bool: torch.bool, int: torch.int64}.get(python_type, torch.get_default_dtype())
+
+
+def _is_image(value: Any) -> bool:
+    return is_from(type(value), "PIL.Image", "Image")
+
+
+def _common_dtype(exact: Sequence[Exact]) -> torch.dtype | None:
+    # torch.tensor([]) is float32 by accident, so empty values have a say only among themselves.
+    dtypes = [dtype for tensor, dtype in exact if dtype and tensor.numel()]
+    dtypes = dtypes or [dtype for _, dtype in exact if dtype]
+    return promote(dtypes) if dtypes else None
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, place: Place, position: int) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    cast = tensor.to(dtype)
+    lost = first_lost(tensor, cast)
+    if lost is not None:
+        raise place.error(
+            f"{place.name(position)} holds {lost}, which {dtype} can't hold.",
+            f"give the field's rule a dtype that can, such as dtype={tensor.dtype}.",
+        )
+    return cast
+
+
+def _exact(value: Any, place: Place, position: int) -> Exact:
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            raise _not_numeric("a nested tensor", place, position)
+        tensor = value if value.layout == torch.strided else value.to_sparse_coo()
+    elif isinstance(value, SEQUENCES):
+        return _from_sequence(value, place, position)
+    elif _is_image(value):
+        pixels = np.array(value.convert("L") if value.mode == "1" else value)  # [H, W] or [H, W, C]
+        tensor = _from_array(np.atleast_3d(pixels), place, position).permute(2, 0, 1)
+    elif hasattr(value, "__array__") or isinstance(value, array.array):  # np.float64 stops here
+        if np.ma.is_masked(value):
+            raise place.error(
+                f"{place.name(position)} is a masked array, and a tensor would lose its mask.",
+                "return array.filled(value) from __getitem__, with the mask as another field.",
+            )
+        value = np.asarray(value)
+        if value.dtype == object:
+            return _exact(value.tolist(), place, position)
+        tensor = _from_array(value, place, position)
+    elif isinstance(value, NUMBERS):
+        tensor, dtype = _from_sequence([value], place, position)
+        return tensor[0], dtype
+    else:
+        raise _not_numeric(describe(value), place, position)
+    return tensor, tensor.dtype
+
+
+def _from_array(value: np.ndarray, place: Place, position: int) -> Tensor:
+    if value.dtype.kind not in "biufc":
+        raise _not_numeric(describe(value), place, position)
+    # torch can't wrap arrays that are flipped, byte-swapped, read-only or oddly strided.
+    odd_strides = any(stride < 0 or stride % value.itemsize for stride in value.strides)
+    if odd_strides or not (value.dtype.isnative and value.flags.writeable and value.flags.aligned):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_numpy(value.view(value.dtype.str))  # the view turns ulonglong into uint64
+    except TypeError:
+        raise place.error(
+            f"{place.name(position)} is {describe(value)}, which torch has no dtype for.",
+            "convert it in __getitem__, as in array.astype(np.float64).",
+        ) from None
+
+
+def _from_sequence(value: Any, place: Place, position: int) -> Exact:
+    shape: list[int] = []
+    probe = value
+    while isinstance(probe, SEQUENCES):
+        shape.append(len(probe))
+        if len(shape) > MAX_LIST_DIMS:
+            raise too_deep(place, position, MAX_LIST_DIMS)
+        probe = probe[0] if probe else None
+
+    items = value
+    for length in shape[1:]:
+        if not all(isinstance(row, SEQUENCES) and len(row) == length for row in items):
+            return _from_items(value, place, position)
+        items = list(chain.from_iterable(items))
+    if not items:
+        return torch.empty(shape), None
+
+    types = set(map(type, items))
+    if not all(issubclass(t, tuple(_EXACT)) and not issubclass(t, np.generic) for t in types):
+        return _from_items(value, place, position)
+    widest = next(t for t in (complex, float, bool, int) if _is_widest(t, types))
+    try:
+        numbers = np.array(items, _EXACT[widest])
+    except OverflowError:
+        raise place.error(
+            f"{place.name(position)} holds an integer that doesn't fit in 64 bits.",
+            "map such ids to smaller ones in __getitem__, or give the field Keep().",
+        ) from None
+    return torch.from_numpy(numbers).reshape(shape), _python_dtype(widest)
+
+
+def _is_widest(python_type: type, types: set[type]) -> bool:
+    if python_type is bool:  # bool is an int, so it must be alone to count
+        return types == {bool}
+    return any(issubclass(t, python_type) for t in types)
+
+
+def _from_items(value: Any, place: Place, position: int) -> Exact:
+    """A list whose items are tensors, arrays or a mixture."""
+    check_nesting(value, place, position)
+    inside = Place(place.path, lambda item: f"item {item} of {place.name(position)}")
+    exact = [_exact(item, inside, index) for index, item in enumerate(value)]
+    tensors = [tensor for tensor, _ in exact]
+    for index, tensor in enumerate(tensors):
+        if tensor.shape != tensors[0].shape:
+            raise place.error(
+                f"in {place.name(position)}, item 0 is {list(tensors[0].shape)} but item {index} "
+                f"is {list(tensor.shape)}.",
+                "use Pack(Pad()), which joins the items of all samples and pads each item.",
+                cause="The list is ragged inside, so it is not one tensor.",
+            )
+    wide = promote(tensor.dtype for tensor in tensors)
+    stacked = torch.stack([_cast(tensor, wide, inside, i) for i, tensor in enumerate(tensors)])
+    return stacked, _common_dtype(exact)
+
+
+def _not_numeric(what: str, place: Place, position: int) -> CollateError:
+    if what == "None":
+        return place.error(
+            f"{place.name(position)} is None, where numbers are needed.",
+            "in __getitem__, put a number such as float('nan') in its place, or return None for "
+            "the whole sample and use Collate(skip_none=True). Keep() keeps the field as a list.",
+        )
+    return place.error(
+        f"{place.name(position)} is {what}, where numbers are needed.",
+        "turn it into numbers in __getitem__, or use Keep(). A list of strings takes "
+        "Pack(Keep()), and a list of dicts Pack(Collate()).",
+    )

@@ -1,0 +1,60 @@
+"""Choose one dtype for a field, and cast to it without losing values."""
+
+import cmath
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+# torch promotes none of these.
+_SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+
+
+def is_whole(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def promote(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The dtype that `torch.cat` would give, whatever the order."""
+    distinct = set(dtypes)
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else torch.get_default_dtype()
+    return functools.reduce(torch.promote_types, (_SIGNED.get(d, d) for d in distinct))
+
+
+def can_hold(dtype: torch.dtype, value: complex) -> bool:
+    """Whether `value` survives in `dtype`. Floats may be rounded; integers must stay exact."""
+    if isinstance(value, complex):
+        return dtype.is_complex
+    if is_whole(dtype):
+        low, high = (0, 1) if dtype == torch.bool else _range(dtype)
+        return low <= value <= high and value == int(value)
+    if isinstance(value, int):
+        fits = abs(value) <= torch.finfo(dtype).max
+        return fits and torch.tensor(float(value), dtype=dtype).item() == value
+    return not cmath.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+
+
+def first_lost(tensor: Tensor, cast: Tensor) -> complex | None:
+    """A value of `tensor` that `cast` cut or overflowed, if there is one. Rounding is no loss."""
+    source, target = tensor.dtype, cast.dtype
+    if source == torch.bool or tensor.numel() == 0 or tensor.is_meta:
+        return None
+    if tensor.is_sparse:
+        values = tensor.coalesce().values()
+        return first_lost(values, values.to(target))
+    if is_whole(target):
+        lost = cast.to(source) != tensor
+        if not source.is_complex:  # a wrapped sign survives the way back
+            lost |= (cast.double() < 0) != (tensor.double() < 0)
+    else:
+        lost = cast.isinf() & ~tensor.isinf()
+        if source.is_complex and not target.is_complex:
+            lost |= tensor.imag != 0
+    return tensor.flatten()[int(lost.flatten().nonzero()[0])].item() if lost.any() else None
+
+
+def _range(dtype: torch.dtype) -> tuple[int, int]:
+    info = torch.iinfo(dtype)
+    return info.min, info.max

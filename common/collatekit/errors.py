@@ -1,0 +1,37 @@
+"""The one error class, and the place in a batch that an error is about."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+
+class CollateError(ValueError):
+    """Samples can't be batched as asked.
+
+    Everything is in the message, because a DataLoader rebuilds a worker's exception from its text.
+    """
+
+
+def sample_name(position: int) -> str:
+    return f"sample {position}"
+
+
+class Place(NamedTuple):
+    """The field being collated, and how to name the sample behind each of its values."""
+
+    path: tuple[Hashable, ...] = ()
+    name: Callable[[int], str] = sample_name
+
+    def child(self, key: Hashable) -> "Place":
+        return Place((*self.path, key), self.name)
+
+    @property
+    def dotted(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
+    def prefix(self) -> str:
+        return f'field "{self.dotted}": ' if self.path else ""
+
+    def error(self, evidence: str, fix: str, cause: str = "") -> CollateError:
+        lines = [self.prefix + evidence, cause, f"Fix: {fix}"]
+        return CollateError("\n".join(line for line in lines if line))

@@ -1,0 +1,35 @@
+"""Limits that turn a hang or an out-of-memory kill into an error."""
+
+from typing import Any
+
+from .errors import CollateError, Place
+from .records import children
+
+MAX_DEPTH = 200  # records and lists inside each other
+MAX_LIST_DIMS = 32  # lists inside each other that become one tensor
+
+# A padded batch is refused only when it is past both.
+MAX_PADDED_BYTES = 2 * 2**30
+MAX_PADDED_RATIO = 10
+
+
+def too_deep(place: Place, position: int, limit: int = MAX_DEPTH) -> CollateError:
+    return place._replace(path=place.path[:4]).error(
+        f"{place.name(position)} contains itself, or is nested more than {limit} deep.",
+        "in __getitem__, leave out the reference that leads back, or give the field Keep().",
+    )
+
+
+def check_nesting(value: Any, place: Place, position: int) -> None:
+    """Refuse a value that contains itself. Parts that are merely shared are fine."""
+    finished: dict[int, Any] = {}  # holds the objects, so that no id is reused
+
+    def visit(node: Any, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise too_deep(place, position)
+        for child in children(node):
+            if not isinstance(child, str | int | float) and id(child) not in finished:
+                visit(child, depth + 1)
+        finished[id(node)] = node
+
+    visit(value, 0)

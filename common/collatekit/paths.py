@@ -1,0 +1,53 @@
+"""Match the paths in `Collate`'s rules to the fields of a sample, one level at a time."""
+
+import difflib
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from .errors import Place
+from .rules.base import AnyRule
+
+
+class Route(NamedTuple):
+    """A rule on its way to its field."""
+
+    path: Hashable  # as the user wrote it
+    rest: tuple[Hashable, ...]  # the keys still to go through
+    rule: AnyRule
+
+    @classmethod
+    def parse(cls, path: Hashable, rule: AnyRule) -> "Route":
+        if isinstance(path, str):
+            return cls(path, tuple(path.split(".")), rule)
+        return cls(path, path if isinstance(path, tuple) else (path,), rule)
+
+    def through(self, key: Hashable) -> "Route | None":
+        """This route one level down, if it leads through `key`."""
+        # In a dotted path, "0" stands for the key 0 too, and "a.b" for the key "a.b".
+        step = tuple(str(key).split(".")) if isinstance(self.path, str) else (key,)
+        if self.rest[: len(step)] != step:
+            return None
+        return Route(self.path, self.rest[len(step) :], self.rule)
+
+
+def distribute(
+    routes: list[Route], keys: Iterable[Hashable], by_position: bool, place: Place
+) -> dict[Hashable, list[Route]]:
+    """The routes that lead through each key. With `by_position`, a key's index leads there too."""
+    onward: dict[Hashable, list[Route]] = {key: [] for key in keys}
+    for route in routes:
+        matched = False
+        for index, key in enumerate(onward):
+            step = route.through(key) or (route.through(index) if by_position else None)
+            if step:
+                onward[key].append(step)
+                matched = True
+        if not matched:
+            names = [str(key) for key in onward]
+            close = difflib.get_close_matches(str(route.rest[0]), names, n=1)
+            raise place.error(
+                f"the rule for {route.path!r} matches no field. The fields here are "
+                f"{', '.join(names[:20])}{', ...' if len(names) > 20 else ''}.",
+                f"did you mean {close[0]!r}?" if close else "correct the path, or remove the rule.",
+            )
+    return onward

@@ -1,0 +1,106 @@
+"""Take records (mappings, tuples, dataclasses, pandas rows) apart and put them back together."""
+
+import copy
+import dataclasses
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+
+class Kept(list[Any]):
+    """A list with one entry per sample. The type tells `uncollate` that it is no list of fields."""
+
+
+pytree.register_pytree_node(
+    Kept,
+    lambda kept: (list(kept), None),
+    lambda entries, _: Kept(entries),
+    serialized_type_name="collatekit.Kept",
+    flatten_with_keys_fn=lambda kept: (
+        [(pytree.SequenceKey(i), entry) for i, entry in enumerate(kept)],
+        None,
+    ),
+)
+
+
+def is_from(cls: type, module: str, name: str) -> bool:
+    """Whether `cls` is `module.name`, without importing a package that the user doesn't use."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and issubclass(cls, getattr(loaded, name, ()))
+
+
+def is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def record_kind(cls: type) -> type | None:
+    """What two records must share to be batched together, or None if `cls` is no record."""
+    if issubclass(cls, Mapping) or is_from(cls, "pandas", "Series"):
+        return dict
+    if is_namedtuple(cls) or dataclasses.is_dataclass(cls):
+        return cls
+    return tuple if issubclass(cls, tuple) else None
+
+
+def fields_of(record: Any) -> Mapping[Any, Any]:
+    """A record's values by key. A list counts as a record here."""
+    if isinstance(record, Mapping):
+        return record
+    if is_namedtuple(type(record)):
+        return dict(zip(record._fields, record, strict=True))
+    if isinstance(record, tuple | list):
+        return dict(enumerate(record))
+    if dataclasses.is_dataclass(record):
+        names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+        return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
+    return dict(zip(record.index, record.to_numpy(), strict=True))  # a pandas row
+
+
+def children(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    return fields_of(value).values() if record_kind(type(value)) else ()
+
+
+def rebuild(like: Any, fields: dict[Any, Any]) -> Any:
+    """A record of the same type as `like` that holds `fields`. A pandas row becomes a dict."""
+    cls = type(like)
+    if cls is dict:
+        return fields
+    if isinstance(like, Mapping):
+        return _rebuild_mapping(like, fields)
+    if is_namedtuple(cls):
+        return cls._make(fields.values())
+    if isinstance(like, tuple):
+        return tuple(fields.values())
+    if isinstance(like, list):
+        return Kept(fields.values()) if cls is Kept else list(fields.values())
+    if dataclasses.is_dataclass(like):
+        # Not through __init__: its checks and conversions are written for one sample.
+        record = object.__new__(cls)
+        for name, value in fields.items():
+            object.__setattr__(record, name, value)
+        return record
+    return fields
+
+
+def _rebuild_mapping(like: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(like, defaultdict):
+        return type(like)(like.default_factory, fields)
+    for build in (lambda: type(like)(fields), lambda: type(like)(**fields)):
+        try:
+            mapping = build()
+        except (TypeError, ValueError):
+            continue
+        if len(mapping) == len(fields) and all(mapping.get(k) is v for k, v in fields.items()):
+            return mapping
+    # Copy only dicts: a copy of any other mapping may share its contents.
+    if not isinstance(like, dict):
+        return fields
+    mapping = copy.copy(like)
+    for key, value in fields.items():
+        mapping[key] = value
+    return mapping

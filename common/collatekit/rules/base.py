@@ -1,0 +1,101 @@
+"""What the rules share: how they are called, printed, and checked when they are made."""
+
+import dataclasses
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..convert import describe, to_tensors
+from ..errors import CollateError, Place
+from ..records import Kept
+
+Result = TypeVar("Result")
+AnyRule = Callable[[list[Any]], Any]
+
+
+class Rule(ABC, Generic[Result]):
+    """A function of a list that also knows which field it works on, for its errors."""
+
+    def __call__(self, values: Sequence[Any]) -> Result:
+        return self.collate(list(values), Place())
+
+    @abstractmethod
+    def collate(self, values: list[Any], place: Place) -> Result: ...
+
+    def __repr__(self) -> str:
+        """The call that makes this rule, without the arguments left at their defaults."""
+        arguments = []
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if value != field.default:
+                keyword = field.kw_only or field.name in ("value", "dtype")
+                arguments.append(f"{field.name}={value!r}" if keyword else repr(value))
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+def apply_rule(rule: AnyRule, values: list[Any], place: Place) -> Any:
+    if isinstance(rule, Rule):
+        return rule.collate(values, place)
+    try:
+        result = rule(values)
+    except CollateError as error:  # from a rule that the user's function called
+        raise CollateError(f"{place.prefix}{error}") from error
+    return Kept(result) if type(result) is list and len(result) == len(values) else result
+
+
+def check_rule(rule: object, role: str) -> None:
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        raise CollateError(f"{role} is a class.\nFix: call it, as in {rule.__name__}().")
+    if not callable(rule):
+        raise CollateError(
+            f"{role} is {describe(rule)}.\n"
+            "Fix: use Pad(), Pack(), Resize(size), Stack(), Keep() or a function of a list."
+        )
+
+
+def dense_tensors(
+    values: list[Any], dtype: torch.dtype | None, rule: object, place: Place
+) -> list[Tensor]:
+    tensors = to_tensors(values, dtype, place)
+    if tensors[0].is_sparse:
+        raise place.error(
+            f"{place.name(0)} is a sparse tensor, and {rule!r} would have to make it dense.",
+            "leave the field without a rule if the shapes are equal. Else return its indices() "
+            "and values() as two fields and Pack them, or call to_dense() yourself.",
+        )
+    return tensors
+
+
+def spread(setting: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """A setting given once or per dim, as a tuple."""
+    if isinstance(setting, tuple | list | range):
+        return tuple(map(operator.index, setting))
+    return (operator.index(setting),) * count  # type: ignore[arg-type]
+
+
+def integers(
+    rule: object, name: str, count: int | None = None, minimum: float = -math.inf
+) -> tuple[int, ...]:
+    try:
+        numbers = spread(getattr(rule, name), count or 1)
+    except TypeError:
+        numbers = ()
+    valid = bool(numbers) and count in (None, len(numbers)) and min(numbers) >= minimum
+    wanted = f"an integer from {minimum} up, or one per dim" if count else "one or more integers"
+    require(valid, rule, name, wanted)
+    return numbers
+
+
+def require_dtype(rule: Any) -> None:
+    require(isinstance(rule.dtype, torch.dtype | None), rule, "dtype", "a torch dtype")
+
+
+def require(condition: bool, rule: object, name: str, wanted: str) -> None:
+    if not condition:
+        got = getattr(rule, name)
+        raise CollateError(f"{type(rule).__name__} got {name}={got!r}.\nFix: it must be {wanted}.")

@@ -1,0 +1,75 @@
+"""`Pack`: samples end to end, and the offsets between them."""
+
+from bisect import bisect_right
+from dataclasses import KW_ONLY, dataclass
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import assemble
+from ..containers import Packed
+from ..convert import SEQUENCES, describe, join_lists
+from ..errors import Place
+from ..shapes import align
+from .base import AnyRule, Rule, apply_rule, check_rule, dense_tensors, require, require_dtype
+
+
+@dataclass(frozen=True, repr=False)
+class Pack(Rule[Packed]):
+    """Join the samples on `dim`, with no padding. `each` collates the items of lists instead.
+
+    >>> batch = Pack()([[5, 6, 7], [8]])
+    >>> batch.values.tolist(), batch.offsets.tolist()
+    ([5, 6, 7, 8], [0, 3, 4])
+    """
+
+    each: AnyRule | None = None
+    _: KW_ONLY
+    dim: int = 0
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.dim, int), self, "dim", "an integer")
+        require_dtype(self)
+        if self.each is not None:
+            check_rule(self.each, "Pack's each")
+            require(self.dim == 0, self, "dim", "0 when each is given")
+            require(self.dtype is None, self, "dtype", "set on the inner rule when each is given")
+            keeps_count = not getattr(self.each, "skip_none", False)
+            require(keeps_count, self, "each", "a rule that skips no items")
+
+    def collate(self, values: list[Any], place: Place) -> Packed:
+        if self.each is not None:
+            return self._collate_items(self.each, values, place)
+        joined = join_lists(values, self.dtype) if self.dim in (0, -1) else None
+        if joined is not None:
+            return Packed(joined, _offsets(list(map(len, values))), self.dim)
+        tensors = dense_tensors(values or [[]], self.dtype, self, place)
+        tensors = align(tensors, (self.dim,), self, place)
+        lengths = [tensor.shape[self.dim] for tensor in tensors]
+        joined = assemble.concatenate(tensors, self.dim, sum(lengths))
+        return Packed(joined, _offsets(lengths[: len(values)]), self.dim)
+
+    def _collate_items(self, each: AnyRule, values: list[Any], place: Place) -> Packed:
+        for position, value in enumerate(values):
+            if not isinstance(value, SEQUENCES) and not getattr(value, "ndim", 0):
+                raise place.error(
+                    f"{place.name(position)} is {describe(value)}, and {self!r} needs a list.",
+                    "return a list from __getitem__, even for one item or none.",
+                )
+        lengths = list(map(len, values))
+        starts = [0, *accumulate(lengths)]
+
+        def item_name(item: int) -> str:
+            owner = bisect_right(starts, item) - 1
+            return f"item {item - starts[owner]} of {place.name(owner)}"
+
+        items = list(chain.from_iterable(values))
+        return Packed(apply_rule(each, items, Place(place.path, item_name)), _offsets(lengths))
+
+
+def _offsets(lengths: list[int]) -> Tensor:
+    return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int64))

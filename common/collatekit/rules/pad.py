@@ -1,0 +1,124 @@
+"""`Pad`: one tensor as large as the largest sample, and the real sizes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import assemble
+from ..containers import Padded
+from ..convert import join_lists
+from ..dtypes import can_hold
+from ..errors import Place
+from ..limits import MAX_PADDED_BYTES, MAX_PADDED_RATIO
+from ..shapes import align
+from .base import Rule, dense_tensors, integers, require, require_dtype, spread
+
+
+@dataclass(frozen=True, repr=False)
+class Pad(Rule[Padded]):
+    """Pad the sample dims `dims` with `value`, up to the batch's largest or a fixed `size`.
+
+    >>> batch = Pad(value=-100)([[5, 6, 7], [8]])
+    >>> batch.data.tolist(), batch.lengths.tolist()
+    ([[5, 6, 7], [8, -100, -100]], [3, 1])
+    """
+
+    value: complex = 0
+    _: KW_ONLY
+    dims: int | Sequence[int] = 0
+    side: str = "right"
+    multiple_of: int | Sequence[int] = 1
+    size: int | Sequence[int] | None = None
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if hasattr(self.value, "item"):  # a NumPy or torch scalar
+            object.__setattr__(self, "value", self.value.item())
+        require(isinstance(self.value, int | float | complex), self, "value", "a number")
+        require(self.side in ("left", "right"), self, "side", '"left" or "right"')
+        require_dtype(self)
+        dims = integers(self, "dims")
+        require(0 < len(set(dims)) == len(dims), self, "dims", "one or more distinct dims")
+        multiples = integers(self, "multiple_of", len(dims), minimum=1)
+        if self.size is not None:
+            sizes = integers(self, "size", len(dims), minimum=0)
+            divisible = not any(map(operator.mod, sizes, multiples))
+            require(divisible, self, "size", f"a multiple of {self.multiple_of}")
+        if self.dtype is not None:
+            self._check_value(self.dtype, Place())
+
+    def collate(self, values: list[Any], place: Place) -> Padded:
+        dims = spread(self.dims, 1)
+        if not values:
+            empty = align([torch.empty(0, dtype=self.dtype)], dims, self, place)[0]
+            data = empty.new_empty(0, *empty.shape)
+            return Padded(data, torch.zeros(0, len(dims), dtype=torch.int64), dims, self.side)
+
+        joined = join_lists(values, self.dtype) if dims in ((0,), (-1,)) else None
+        if joined is None:
+            tensors = align(dense_tensors(values, self.dtype, self, place), dims, self, place)
+            shapes = [tensor.shape for tensor in tensors]
+            like, sizes = tensors[0], np.array([[s[d] for s in shapes] for d in dims], np.int64).T
+        else:
+            like, sizes = joined, np.fromiter(map(len, values), np.int64)[:, None]
+
+        self._check_value(like.dtype, place)
+        shape = self._padded_shape(like, sizes, dims, place)
+        if joined is None and dims in ((0,), (-like.dim(),)) and assemble.suits_scatter(shape):
+            joined = torch.cat(tensors)
+        if joined is None:
+            data = assemble.pad_by_copy(tensors, shape, self.value, self.side)
+        else:
+            data = assemble.pad_by_scatter(joined, sizes[:, 0], shape, self.value, self.side)
+        return Padded(data, torch.from_numpy(np.ascontiguousarray(sizes)), dims, self.side)
+
+    def _check_value(self, dtype: torch.dtype, place: Place) -> None:
+        if self.value != 0 and not can_hold(dtype, self.value):
+            wide = torch.int64 if isinstance(self.value, int) else torch.float64
+            raise place.error(
+                f"{dtype} can't hold the pad value {self.value}.",
+                "choose another value, or a dtype that holds it, as in "
+                f"Pad({self.value}, dtype={wide}).",
+            )
+
+    def _padded_shape(
+        self, like: Tensor, sizes: np.ndarray, dims: tuple[int, ...], place: Place
+    ) -> list[int]:
+        """The batch's shape, for `sizes` [B, len(dims)] and the other dims of `like`."""
+        if self.size is None:
+            steps = spread(self.multiple_of, len(dims))
+            widths = [-(-n // m) * m for n, m in zip(sizes.max(0).tolist(), steps, strict=True)]
+        else:
+            widths = list(spread(self.size, len(dims)))
+            for position, column in np.argwhere(sizes > widths)[:1].tolist():
+                raise place.error(
+                    f"{place.name(position)} has size {sizes[position, column]} in dim "
+                    f"{dims[column]}, and {self!r} has room for {widths[column]}.",
+                    "raise size, or shorten the sample yourself in __getitem__.",
+                )
+        shape = list(like.shape)
+        for dim, width in zip(dims, widths, strict=True):
+            shape[dim] = width
+        shape = [len(sizes), *shape]
+
+        size_in_bytes = math.prod(shape) * like.element_size()
+        if size_in_bytes > MAX_PADDED_BYTES:
+            areas = sizes.astype(float).prod(1)
+            if len(sizes) * math.prod(widths) > MAX_PADDED_RATIO * areas.sum():
+                largest, smallest = int(areas.argmax()), int(areas.argmin())
+                raise place.error(
+                    f"padding to {shape} would take {size_in_bytes / 2**30:,.1f} GiB, past the "
+                    f"limit of {MAX_PADDED_BYTES // 2**30} GiB for a batch over "
+                    f"{MAX_PADDED_RATIO} times the size of its data.",
+                    "batch similar sizes together with BucketBatchSampler, or use Pack().",
+                    cause=f"The sizes run from {sizes[smallest].tolist()} in "
+                    f"{place.name(smallest)} to {sizes[largest].tolist()} in "
+                    f"{place.name(largest)}.",
+                )
+        return shape

@@ -1,0 +1,70 @@
+"""`Resize`: images brought to one size."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import assemble
+from ..dtypes import is_whole
+from ..errors import Place
+from ..shapes import align
+from .base import Rule, dense_tensors, integers, require, spread
+
+
+@dataclass(frozen=True, repr=False)
+class Resize(Rule[Tensor]):
+    """Resize the last two dims to `size`, (height, width) or one side for both. Keeps the dtype."""
+
+    size: int | Sequence[int]
+    _: KW_ONLY
+    mode: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        integers(self, "size", 2, minimum=1)
+        modes = ("bilinear", "bicubic", "nearest", "nearest-exact")
+        require(self.mode in modes, self, "mode", f"one of {modes}")
+
+    def collate(self, values: list[Any], place: Place) -> Tensor:
+        size = spread(self.size, 2)
+        if not values:
+            return torch.empty(0, *size)
+        images = align(dense_tensors(values, None, self, place), (-2, -1), self, place)
+        for position, image in enumerate(images):
+            if image.numel() == 0:
+                raise place.error(
+                    f"{place.name(position)} is empty, so there is nothing to resize.",
+                    "return None for it from __getitem__, and use Collate(skip_none=True).",
+                )
+        if self.mode.startswith("nearest"):
+            return assemble.stack([self._pick(image, size) for image in images])
+        if images[0].dtype in (torch.bool, torch.int64):
+            raise place.error(
+                f"{place.name(0)} is {images[0].dtype}, as label maps are, and {self!r} would "
+                "blend its values into others.",
+                f'use Resize({self.size}, mode="nearest"), or convert an image to float.',
+            )
+        return assemble.stack([self._blend(image, size) for image in images])
+
+    def _pick(self, image: Tensor, size: tuple[int, ...]) -> Tensor:
+        # Resize the indices, not the values: large labels would not survive a float.
+        for dim, new in zip((-2, -1), size, strict=True):
+            indices = torch.arange(image.shape[dim], dtype=torch.float32, device=image.device)
+            picked = F.interpolate(indices[None, None], new, mode=self.mode)[0, 0]
+            image = image.movedim(dim, 0)[picked.long()].movedim(0, dim)
+        return image
+
+    def _blend(self, image: Tensor, size: tuple[int, ...]) -> Tensor:
+        wide = image.dtype in (torch.float64, torch.int32, torch.uint32, torch.uint64)
+        planes = image.reshape(1, -1, *image.shape[-2:]).to(
+            torch.float64 if wide else torch.float32
+        )
+        planes = F.interpolate(planes, size, mode=self.mode, antialias=True)
+        if is_whole(image.dtype):
+            planes = planes.round().clamp(
+                torch.iinfo(image.dtype).min, torch.iinfo(image.dtype).max
+            )
+        return planes.to(image.dtype).reshape(*image.shape[:-2], *size)

@@ -1,0 +1,1 @@
+"""What the examples share besides batching: the loop, run folders, plots and file readers."""

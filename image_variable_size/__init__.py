@@ -1,0 +1,1 @@
+"""A conv net on W×H×128 images that each have another size."""

@@ -1,0 +1,1 @@
+"""An English→Hinglish LSTM, batched with `pad_sequence`."""

@@ -1,0 +1,1 @@
+"""A regression model on sparse records that are nested tuples."""

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("COLLATE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("COLLATE_DATA doesn't name a folder with the real data sets")
+    return Path(folder)
