@@ -26,8 +26,8 @@ def _shared(shape: Sequence[int], parts: Sequence[Tensor]) -> Tensor | None:
         return None
     if any(part.requires_grad for part in parts):
         return None
-    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-    return torch.empty(0, dtype=like.dtype).set_(storage, 0, tuple(shape))
+    storage = torch.UntypedStorage._new_shared(size)
+    return torch.empty(0, dtype=like.dtype).set_(storage).view(shape)
 
 
 def _full(shape: Sequence[int], value: complex, parts: Sequence[Tensor]) -> Tensor:

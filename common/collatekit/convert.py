@@ -178,7 +178,7 @@ def _from_sequence(value: Any, place: Place, position: int) -> Exact:
         return _from_items(value, place, position)
     widest = next(t for t in (complex, float, bool, int) if _is_widest(t, types))
     try:
-        numbers = np.array(items, _EXACT[widest])
+        numbers: np.ndarray = np.array(items, _EXACT[widest])
     except OverflowError:
         raise place.error(
             f"{place.name(position)} holds an integer that doesn't fit in 64 bits.",

@@ -1,0 +1,100 @@
+"""A run's folder: who may write to it, and the checkpoint and history in it."""
+
+import csv
+import io
+import itertools
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .errors import UserError
+from .files import write_atomically
+
+FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.pt"
+RUN_FILES = (CHECKPOINT, "metrics.json", "history.csv", "curves.png", "batch.png")
+
+
+def check_folder(out: Path | None, resume: bool, overwrite: bool) -> None:
+    """Refuse a folder that holds a run, before any time is spent on reading data."""
+    if out is None:
+        return
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file. Name a folder.")
+    if not (resume or overwrite) and any((out / name).exists() for name in RUN_FILES):
+        raise UserError(
+            f"{out} holds a run already. Add --resume to go on with it or --overwrite to replace "
+            "it, or choose another --out."
+        )
+    if resume and (out / "metrics.json").exists() and not (out / CHECKPOINT).exists():
+        raise UserError(f"{out} has no {CHECKPOINT} to resume from. Use --overwrite to start anew.")
+
+
+def create_folder(out: Path | None, example: str, overwrite: bool) -> Path:
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+        for name in reversed(RUN_FILES) if overwrite else ():  # the user's own files stay
+            (out / name).unlink(missing_ok=True)
+        return out
+    stem = f"{example}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save({"version": FORMAT_VERSION, **content}, buffer)
+    write_atomically(folder / CHECKPOINT, buffer.getvalue())
+
+
+def load_checkpoint(folder: Path, example: str) -> dict[str, Any]:
+    path = folder / CHECKPOINT
+    if not path.is_file():
+        raise UserError(
+            f"{folder} holds no {CHECKPOINT}. Name the folder that `python -m {example}.fixed` "
+            "printed."
+        )
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load doesn't check the checksums
+            damaged = archive.testzip()
+        content = None if damaged else torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception:  # a damaged file can fail in any way
+        content = None
+    if not isinstance(content, dict) or "version" not in content:
+        raise UserError(f"{path} is damaged, or isn't from this project. Restore it, or retrain.")
+    if content["version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {content['version']}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade the project."
+        )
+    if content["example"] != example:
+        other = content["example"]
+        raise UserError(f"{folder} is a run of {other}. Use that example's commands.")
+    return content
+
+
+def load_trained(folder: Path, example: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """What `predict` needs: how the model was set up, and the best epoch's weights."""
+    content = load_checkpoint(folder, example)
+    if not content["training"]["history"]:
+        raise UserError(f"The run in {folder} hasn't finished an epoch. Go on with it: --resume.")
+    return content["setup"], content["training"]["best_weights"]
+
+
+def write_history(folder: Path, history: list[dict[str, float]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(history)
+    write_atomically(folder / "history.csv", text.getvalue().encode())

@@ -1,0 +1,57 @@
+"""Opt-in logging to Weights & Biases. Nothing that goes wrong here stops a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import note
+
+
+class Tracker:
+    def __init__(self, enabled: bool, example: str, folder: Path, config: dict[str, Any]) -> None:
+        self.folder = folder
+        self.run: Any = None
+        if enabled:
+            with self._failure_is_a_note():
+                import wandb  # only on request: importing it is slow, and it may go online
+
+                self.image = wandb.Image
+                self.run = wandb.init(
+                    project="variable-size-batching",
+                    group=example,
+                    name=folder.resolve().name,
+                    dir=str(folder),
+                    config=config,
+                )
+
+    def log(self, values: dict[str, Any], step: int) -> None:
+        if self.run is not None:
+            with self._failure_is_a_note():
+                self.run.log(values, step=step)
+
+    def log_loss(self, step: int, loss: float) -> None:
+        self.log({"loss": loss}, step)
+
+    def finish(
+        self, scores: dict[str, dict[str, float]], summary: dict[str, Any], step: int
+    ) -> None:
+        if self.run is None:
+            return
+        with self._failure_is_a_note():
+            flat = {
+                f"{row}_{name}": x for row, named in scores.items() for name, x in named.items()
+            }
+            plots = {
+                name: self.image(str(self.folder / f"{name}.png")) for name in ("curves", "batch")
+            }
+            self.run.log(flat | summary | plots, step=step)
+            self.run.finish()
+
+    @contextmanager
+    def _failure_is_a_note(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.run = None
+            note(f"wandb failed, and the run goes on without it: {type(error).__name__}: {error}")

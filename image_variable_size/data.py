@@ -1,0 +1,66 @@
+"""The dataset: samples {"x": [W, H, C], "y": class}, each image of another size."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+from torch.utils.data import Dataset
+
+from examplekit.args import parse, require_at_least
+from examplekit.errors import UserError, note, run_command
+from examplekit.splits import Splits
+from image_variable_size.image_files import ImageFile
+from image_variable_size.readers import ReaderArgs, read_images
+from image_variable_size.synthetic import Patch
+
+Source = ImageFile | Patch
+
+
+class ImageDataset(Dataset[dict[str, Any]]):
+    def __init__(self, images: Sequence[Source], classes: Sequence[str]) -> None:
+        self.images = images
+        self.class_index = {name: index for index, name in enumerate(classes)}
+        self.sizes = [image.shape[1:] for image in images]  # known without loading any pixels
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        image = self.images[index]
+        return {"x": torch.from_numpy(image.load()), "y": self.class_index[image.label]}
+
+
+def class_names(splits: Splits[Source]) -> list[str]:
+    trained = {image.label for image in splits.train}
+    classes = sorted(trained | {image.label for image in splits.validation + splits.test})
+    if len(classes) < 2:
+        raise UserError(f"There is only one class, {classes[0]}. Give a folder for each of two.")
+    if len(trained) < len(classes):
+        note(f"no training image is of class {', '.join(c for c in classes if c not in trained)}")
+    return classes
+
+
+@dataclass
+class Args(ReaderArgs):
+    """Show what the reader makes of a folder: one JSON line per image."""
+
+    path: tyro.conf.Positional[Path]
+    """A folder per class, or train, validation and test folders that each hold those."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(Args, argv)
+    require_at_least(args, max_side=1)
+    for images in read_images(args.path, args).values():
+        for image in images:
+            shape = image.load().shape[::-1]  # decoded, so that a damaged file shows up here
+            line = {"path": str(image.path), "label": image.label, "shape": shape}
+            print(json.dumps(line, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    run_command(main)

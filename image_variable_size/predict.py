@@ -1,0 +1,59 @@
+"""Classify image files with a saved run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import tyro
+from torch.utils.data import DataLoader
+
+from collatekit import BucketBatchSampler
+from examplekit.args import PredictArgs, parse_prediction
+from examplekit.batching import in_given_order
+from examplekit.errors import run_command
+from examplekit.run_folder import load_trained
+from image_variable_size.data import ImageDataset
+from image_variable_size.fixed import make_collate, to_inputs
+from image_variable_size.image_files import ImageFile
+from image_variable_size.model import MaskedConvNet
+from image_variable_size.readers import require_channels
+
+PIXELS_PER_BATCH = 2**22  # so that a few large photos don't exhaust the memory
+
+
+@dataclass
+class Args(PredictArgs):
+    """Print one class name per image."""
+
+    inputs: tyro.conf.Positional[tuple[str, ...]] = ()
+    """Image or .npy files. They are shrunk or resized as in training."""
+
+
+@torch.no_grad()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_prediction(Args, argv)
+    setup, weights = load_trained(args.run, "image_variable_size")
+    model = MaskedConvNet(setup["channels"], len(setup["classes"]))
+    model.load_state_dict(weights)
+    # In float64, so that rounding, which does vary with the batch, can't tip a close call.
+    model.double().eval()
+
+    files = [ImageFile.from_header(Path(name), "", setup["max_side"]) for name in args.inputs]
+    require_channels(files, setup["channels"], "the model was trained on")
+    dataset = ImageDataset(files, classes=[""])
+    budget = max(PIXELS_PER_BATCH, *(height * width for height, width in dataset.sizes))
+    sampler = BucketBatchSampler(
+        dataset.sizes, batch_size=args.batch_size, budget=budget, shuffle=False
+    )
+    collate = make_collate(setup["strategy"], setup["size"])
+    best = []
+    for batch in DataLoader(dataset, batch_sampler=sampler, collate_fn=collate):
+        for images, sizes, _ in to_inputs(batch):
+            best += model(images.double(), sizes).argmax(1).tolist()
+    for index in in_given_order(sampler, best):
+        print(setup["classes"][index])
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,54 @@
+"""The dataset: a DataFrame of sentence pairs, served as {"input": [1, L], "output": [1, L']}."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+import tyro
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from examplekit.args import parse
+from examplekit.errors import run_command
+from seq2seq_translation.readers import Pair, ReaderArgs, read_pairs
+from seq2seq_translation.vocab import Vocabulary
+
+
+class TranslationDataset(Dataset[dict[str, Tensor]]):
+    def __init__(self, frame: pd.DataFrame, vocabulary: Vocabulary) -> None:
+        self.frame, self.vocabulary = frame, vocabulary
+        self.ids = list(map(vocabulary.encode, frame["English"], frame["Hinglish"]))
+        self.sizes = [(len(source), len(target)) for source, target in self.ids]
+
+    @classmethod
+    def from_pairs(cls, pairs: list[Pair], vocabulary: Vocabulary) -> "TranslationDataset":
+        return cls(pd.DataFrame(pairs, columns=["English", "Hinglish"]), vocabulary)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        source, target = self.ids[index]
+        # The extra brackets are the leading 1 that a tokenizer's return_tensors="pt" also adds.
+        return {"input": torch.tensor([source]), "output": torch.tensor([target])}
+
+
+@dataclass
+class Args(ReaderArgs):
+    """Show what the reader makes of a file or folder: one JSON line per pair."""
+
+    path: tyro.conf.Positional[str]
+    """A delimited text file, a folder of splits, or hinglish-top."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(Args, argv)
+    for pairs in read_pairs(args.path, args).values():
+        for source, target in pairs:
+            print(json.dumps({"source": source, "target": target}, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,69 @@
+"""Sentence pairs from delimited files, or from the public Hinglish-TOP data set."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from examplekit.download import cache_folder, download
+from examplekit.errors import UserError
+from examplekit.splits import read_splits
+from examplekit.tables import read_columns
+
+from .vocab import tokenise
+
+Pair = tuple[str, str]
+
+MAX_TOKENS = 1000
+COLUMNS = [("English", "Hinglish"), ("en_query", "cs_query")]
+HINGLISH_TOP_URL = (
+    "https://raw.githubusercontent.com/google-research-datasets/Hinglish-TOP-Dataset/"
+    "fdd3998a6573130659bfa1ce4b1ebe698df2bf3a/Dataset/Human%20Annotated%20Data"
+)
+HINGLISH_TOP_SHA256 = {
+    "train.tsv": "8bcf9a01e467a97195631f1ec9983af27ef9a752b6d8f8537764e81814102360",
+    "validation.tsv": "c713c7fb367713c3a5ed65b727d3d6329dd944f1032e786b06bcaedcf3cdc332",
+    "test.tsv": "9f7bd4f80b15956143b4188a113981735264944ac825d6231b60cc2444533791",
+}
+
+
+@dataclass(kw_only=True)
+class ReaderArgs:
+    source_column: str | None = None
+    """The column to translate from. Default: English, or en_query."""
+    target_column: str | None = None
+    """The column to translate into. Default: Hinglish, or cs_query."""
+    encoding: str | None = None
+    """The files' encoding, if it isn't UTF-8, UTF-16 or cp1252."""
+
+
+def read_pairs(data: str, args: ReaderArgs) -> dict[str, list[Pair]]:
+    """The pairs in each split that `data` has."""
+    named = data == "hinglish-top" and not Path(data).exists()
+    path = download_hinglish_top() if named else Path(data)
+    return read_splits(path, lambda file: read_file(file, args))
+
+
+def read_file(path: Path, args: ReaderArgs) -> list[Pair]:
+    choices = [(args.source_column or s, args.target_column or t) for s, t in COLUMNS]
+    hint = "Name the columns with --source-column and --target-column."
+    table = read_columns(path, list(dict.fromkeys(choices)), hint, args.encoding)
+    pairs = []
+    for line, source, target in table.itertuples():
+        check_length(source, f"{path}:{line}")
+        check_length(target, f"{path}:{line}")
+        pairs.append((source, target))
+    return pairs
+
+
+def check_length(sentence: str, place: str) -> None:
+    if len(sentence) > 100 * MAX_TOKENS or len(tokenise(sentence)) > MAX_TOKENS:
+        raise UserError(
+            f"{place}: this text is past the limit of {MAX_TOKENS:,} tokens or "
+            f"{100 * MAX_TOKENS:,} characters. Split it into sentences."
+        )
+
+
+def download_hinglish_top() -> Path:
+    folder = cache_folder() / "hinglish-top"
+    for name, sha256 in HINGLISH_TOP_SHA256.items():
+        download(f"{HINGLISH_TOP_URL}/{name}", folder / name, sha256)
+    return folder

@@ -1,0 +1,58 @@
+"""The dataset: records ((count, span, [ids], entropy, array(weights)), array(target))."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import tyro
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from examplekit.args import parse
+from examplekit.errors import note, run_command
+from sparse_tuples.readers import ReaderArgs, read_records
+from sparse_tuples.records import Record
+
+MAX_KNOWN_IDS = 200_000
+
+
+class SparseDataset(Dataset[Record]):
+    def __init__(self, records: list[Record]) -> None:
+        self.records = records
+        self.sizes = [len(features[2]) for features, _ in records]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.records[index]
+
+
+def known_ids(records: list[Record]) -> Tensor:
+    """The ids that get a row in the embedding."""
+    counts = Counter(i for features, _ in records for i in features[2])
+    if len(counts) > MAX_KNOWN_IDS:
+        note(f"of {len(counts):,} distinct ids, the model uses the {MAX_KNOWN_IDS:,} most common")
+    return torch.tensor([i for i, _ in counts.most_common(MAX_KNOWN_IDS)], dtype=torch.int64)
+
+
+@dataclass
+class Args(ReaderArgs):
+    """Show what the reader makes of a file or folder: one JSON line per record."""
+
+    path: tyro.conf.Positional[Path]
+    """Printed tuples, JSON Lines or svmlight, or a folder of splits."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(Args, argv)
+    for records in read_records(args.path, args).values():
+        for (_, _, ids, _, weights), target in records:
+            print(json.dumps({"ids": ids, "weights": weights.tolist(), "target": target.tolist()}))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,135 @@
+"""Read records from printed tuples, JSON Lines or svmlight. A bad record is refused, by line."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from examplekit.errors import UserError, note, shorten
+from examplekit.splits import read_splits
+from examplekit.text import read_text
+
+from .records import MAX_NESTING, Record, check_size, make_record, too_deep
+from .tuple_text import parse_tuples
+
+Placed = tuple[str, Record]  # "file:line", and the record there
+
+SVMLIGHT_SUFFIXES = (".svm", ".libsvm", ".svmlight")
+_COMMENTS = re.compile(r"(?:\s|#.*|//.*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff]|#.*|//.*)*")
+
+
+@dataclass(kw_only=True)
+class ReaderArgs:
+    encoding: str | None = None
+    """The files' encoding, if it isn't UTF-8, UTF-16 or cp1252."""
+
+
+def read_records(path: Path, args: ReaderArgs) -> dict[str, list[Record]]:
+    """The records in each split that `path` has, all with targets of one length."""
+    found = read_splits(path, lambda file: read_file(file, args))
+    first_place, (_, first_target) = found["train"][0]
+    for place, (_, target) in (placed for split in found.values() for placed in split):
+        if len(target) == 0:
+            raise UserError(f"{place}: this record has no target. Add one, or remove the record.")
+        if len(target) != len(first_target):
+            raise UserError(
+                f"{place}: the target has {len(target)} numbers, but the one at {first_place} has "
+                f"{len(first_target)}. Give every record the same number."
+            )
+    return {split: [record for _, record in placed] for split, placed in found.items()}
+
+
+def read_file(path: Path, args: ReaderArgs) -> list[Placed]:
+    """Targets may be missing here, as they are in a file to predict from."""
+    text = read_text(path, args.encoding)
+    start = text[_skip(_COMMENTS, text, 0) :][:1000]
+    if path.suffix.casefold() in SVMLIGHT_SUFFIXES or re.match(r"[-+.\deE]+[ \t]+\w+:", start):
+        parse = parse_svmlight
+    elif re.match(r"\[?\s*{", start) or path.suffix.casefold() in (".jsonl", ".ndjson"):
+        parse = parse_json
+    else:
+        parse = parse_tuples
+    records = list(parse(text, path))
+    if not records:
+        raise UserError(f"{path} holds no records. Add some.")
+    return records
+
+
+def parse_json(text: str, path: Path) -> Iterator[Placed]:
+    """One object per line, or the same objects indented or in one array."""
+    position = _skip(_COMMENTS, text, 0)
+    if text.startswith("[", position) and text.rstrip().endswith("]"):
+        position, text = position + 1, text.rstrip()[:-1]
+    decoder = json.JSONDecoder(object_pairs_hook=tuple)  # a dict would hide a repeated key
+    line, counted = 1, 0
+    while (position := _skip(_BETWEEN_OBJECTS, text, position)) < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        place = f"{path}:{line}"
+        try:
+            pairs, position = decoder.raw_decode(text, position)
+        except RecursionError:
+            raise too_deep(place) from None
+        except ValueError as error:
+            raise UserError(
+                f"{place}: this record isn't valid JSON ({error}). Correct it, or remove it."
+            ) from None
+        yield place, _from_json(place, pairs)
+
+
+def _from_json(place: str, pairs: Any) -> Record:
+    example = '{"ids": [3, 8], "weights": [0.5, 2], "target": [1.5]}'
+    if not isinstance(pairs, tuple):
+        raise UserError(f"{place}: found {shorten(pairs)}. Write each record as {example}.")
+    level = [value for _, value in pairs]
+    for _ in range(MAX_NESTING):
+        level = [item for value in level if isinstance(value, list | tuple) for item in value]
+    if level:
+        raise too_deep(place)
+
+    keys = [key.strip().casefold() for key, _ in pairs]
+    for key in ("ids", "weights", "target"):
+        if keys.count(key) > 1 or (key not in keys and key != "target"):
+            fault = "comes twice" if key in keys else "is missing"
+            raise UserError(f'{place}: "{key}" {fault}. Write each record as {example}.')
+    fields = {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
+    target = fields.get("target")
+    return make_record(place, fields["ids"], fields["weights"], [] if target is None else target)
+
+
+def parse_svmlight(text: str, path: Path) -> Iterator[Placed]:
+    """Lines of `label id:weight id:weight # comment`. Ids are kept as written."""
+    queries = 0
+    for line, content in enumerate(text.split("\n"), 1):
+        place, tokens = f"{path}:{line}", content.partition("#")[0].split()
+        if not tokens:
+            continue
+        check_size(place, len(tokens) - 1)
+        target, ids, weights = [], [], []
+        for index, token in enumerate(tokens):
+            key, colon, value = token.partition(":")
+            try:
+                if "_" in token:  # int() and float() would read 1_0 as ten
+                    raise ValueError(token)
+                if index == 0 and not colon:
+                    target.append(float(token))
+                elif key == "qid":
+                    queries += 1
+                else:
+                    ids.append(int(key))
+                    weights.append(float(value))
+            except ValueError:
+                raise UserError(
+                    f"{place}: can't read {shorten(token)}. Write one number as the label, then "
+                    "id:weight pairs, as in `1 3:0.5 8:2`."
+                ) from None
+        yield place, make_record(place, ids, weights, target)
+    if queries:
+        note(f"{path}: the qid of {queries} line(s) is not used")
+
+
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position
