@@ -94,7 +94,7 @@ def view(batch: dict[str, Any]) -> View:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_training(Args, argv)
-    run = Run(args, default_epochs=20 if args.data else 5)
+    run = Run(args, default_epochs=20 if args.data else 3)
     found: dict[str, Any] = read_images(Path(args.data), args) if args.data else synthetic_splits()
     splits: Splits[Source] = complete(found, args.seed, args.limit)
     classes, channels = class_names(splits), splits.train[0].shape[0]

@@ -82,7 +82,7 @@ def view(batch: dict[str, Any]) -> View:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_training(Args, argv)
-    run = Run(args, default_epochs=40 if args.data else 6)
+    run = Run(args, default_epochs=20 if args.data else 6)
     found = read_pairs(args.data, args) if args.data else synthetic_splits()
     splits = complete(found, args.seed, args.limit)
     vocabulary = Vocabulary.from_pairs(splits.train)

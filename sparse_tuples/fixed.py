@@ -87,7 +87,7 @@ def view(batch: Any) -> View:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_training(Args, argv)
-    run = Run(args, default_epochs=15 if args.data else 10)
+    run = Run(args, default_epochs=15 if args.data else 8)
     found = read_records(Path(args.data), args) if args.data else synthetic_splits()
     splits = complete(found, args.seed, args.limit)
     ids, targets = known_ids(splits.train), len(splits.train[0][1])

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
@@ -14,3 +15,8 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("COLLATE_DATA doesn't name a folder with the real data sets")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -88,10 +88,11 @@ def _split(path: Path, lines: list[str], start: int, delimiter: str, width: int)
     """The header and the rows below it. Quotes are read as quoting only where they are that."""
     literal = [(n, text.split(delimiter)) for n, text in enumerate(lines[start:], start + 1)]
     literal = [row for row in literal if "".join(row[1]).strip()]
+    header_is_quoted = '"' in lines[start]
 
     quoted: Rows = []
-    text = io.StringIO("\n".join(line.rstrip(" ") for line in lines[start:]))
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+    text = re.sub(r'(?<=") +$', "", "\n".join(lines[start:]), flags=re.MULTILINE)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
         for cells in reader:
@@ -99,23 +100,19 @@ def _split(path: Path, lines: list[str], start: int, delimiter: str, width: int)
                 quoted.append((line, cells))
             line = start + reader.line_num + 1
     except csv.Error as error:
-        if '"' not in lines[start] and (delimiter == "\t" or not _misfits(literal, width)):
+        if not header_is_quoted and (delimiter == "\t" or not _misfits(literal, width)):
             return literal
         raise UserError(
             f"{path}:{line}: can't split this row ({error}). Close its quote, double the quotes "
             "inside quoted text, and keep cells under 131,072 characters."
         ) from None
-
-    if _misfits(quoted, width) < _misfits(literal, width):
+    if delimiter != "\t" or header_is_quoted or _misfits(quoted, width) < _misfits(literal, width):
         return quoted
-    if len(quoted) < len(literal):  # a stray quote has swallowed whole rows
-        return literal
+
     # In TSV a quote is usually text. It is quoting only if a writer evidently put it there.
-    with_quotes = [cell for _, cells in literal for cell in cells if '"' in cell]
-    by_writer = all(_QUOTED.fullmatch(cell.strip()) for cell in with_quotes) and (
-        '"' in lines[start] or any('""' in cell for cell in with_quotes)
-    )
-    return quoted if delimiter != "\t" or by_writer else literal
+    with_quotes = [cell.strip() for _, cells in literal for cell in cells if '"' in cell]
+    by_writer = all(map(_QUOTED.fullmatch, with_quotes)) and any('""' in c for c in with_quotes)
+    return quoted if by_writer else literal
 
 
 def _misfits(rows: Rows, width: int) -> int:

@@ -1,0 +1,49 @@
+import pytest
+
+from examplekit.errors import UserError
+from examplekit.splits import complete, read_splits
+
+
+def read(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    return read_splits(folder, lambda file: [file.name])
+
+
+@pytest.mark.parametrize("name", ["validation.tsv", "val.txt", "Valid", "DEV.csv"])
+def test_splits_are_files_or_folders_under_their_usual_names(tmp_path, capsys, name):
+    found = read(tmp_path, "Train/b", "Train/a", "Train/.DS_Store", name, "test.x", "README.md")
+    assert found == {"train": ["a", "b"], "validation": [name], "test": ["test.x"]}
+    assert "not read: README.md" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [(["train.csv", "val.csv", "dev.csv"], "dev.csv and val.csv"), (["a.csv"], "called train")],
+)
+def test_a_folder_that_is_unclear_is_refused(tmp_path, names, words):
+    with pytest.raises(UserError, match=words):
+        read(tmp_path, *names)
+
+
+def test_each_missing_split_takes_a_tenth_by_the_seed():
+    found = {"train": list(range(100))}
+    splits = complete(found, seed=0, limit=None)
+    assert splits.counts() == {"train": 80, "validation": 10, "test": 10}
+    assert sorted(splits.train + splits.validation + splits.test) == found["train"]
+    assert complete(found, 0, None) == splits != complete(found, 1, None)
+
+
+def test_a_limit_samples_at_random_and_leaves_the_other_splits_alone():
+    found = {"train": list(range(100)), "test": [-1]}
+    whole, limited = complete(found, 0, None), complete(found, 0, 20)
+    assert (limited.validation, limited.test) == (whole.validation, [-1])
+    assert len(limited.train) == 20
+    assert set(limited.train) < set(whole.train)
+    assert max(limited.train) > 50
+
+
+def test_too_few_samples_are_refused():
+    with pytest.raises(UserError, match="at least 3"):
+        complete({"train": [1, 2]}, 0, None)
