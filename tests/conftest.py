@@ -5,6 +5,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+# The tensors are tiny and tests run side by side, so threads only get in each other's way.
+# Subprocesses get the same count, which runs need to be equal to the last bit.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
