@@ -61,8 +61,8 @@ def average_to_grid(x: Tensor, sizes: Tensor, cells: int) -> Tensor:
     return shares(sizes[:, 0], x.shape[2]) @ x @ shares(sizes[:, 1], x.shape[3]).mT
 
 
-def plain_block(inputs: int, outputs: int) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1, bias=False)
+def plain_block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1, bias=False)
     return nn.Sequential(conv, nn.GroupNorm(8, outputs), nn.ReLU())
 
 
@@ -71,11 +71,13 @@ class MaskedConvNet(nn.Module):
         super().__init__()
         self.standardise = MaskedGroupNorm(1, channels, eps=1e-10)
         self.blocks = nn.ModuleList(
-            [MaskedBlock(channels, 24, stride=2), MaskedBlock(24, 32), MaskedBlock(32, 48)]
+            [MaskedBlock(channels, 32, stride=2), MaskedBlock(32, 32), MaskedBlock(32, 48)]
         )
         # From the grid on, all images have one size, so these layers need no mask.
-        self.layout = nn.Sequential(plain_block(48, 64), plain_block(64, 128), nn.Flatten())
-        self.head = nn.Linear(channels + 48 + 128 * (GRID // 4) ** 2, classes)
+        self.layout = nn.Sequential(
+            plain_block(48, 64, stride=2), plain_block(64, 128), plain_block(128, 128)
+        )
+        self.head = nn.Linear(channels + 48 + 128, classes)
 
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
         """Logits [B, classes], for `images` [B, C, H, W] and their real `sizes` [B, 2]."""
@@ -93,6 +95,7 @@ class MaskedConvNet(nn.Module):
 
         # What is there, at its true size in pixels. Padding must never be the maximum.
         peaks = x.masked_fill(~pixel_mask(sizes, x), -torch.inf).flatten(2).max(2).values  # [B, 48]
-        # Where it is, whatever the image's size.
-        layout = self.layout(average_to_grid(x, sizes, GRID))
+        # The shapes that it forms, whatever the image's size.
+        grid = average_to_grid(x, sizes, GRID)
+        layout = self.layout(grid).flatten(2).max(2).values  # [B, 128]
         return self.head(torch.cat([brightness, peaks, layout], dim=1))

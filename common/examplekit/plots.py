@@ -16,7 +16,7 @@ from .loop import View
 
 PADDING_COLOUR = "#f4a6a0"
 MOST_SAMPLES = 32
-MOST_LABELLED_COLUMNS = 40
+MOST_LABELLED_COLUMNS = 20
 
 
 def plot_curves(history: list[dict[str, float]], best_epoch: int, path: Path) -> None:
@@ -62,7 +62,7 @@ def _draw_images(figure: Figure, images: list[Tensor], frames: list[tuple[int, .
         axes.add_patch(Rectangle((-0.5, -0.5), width, height, color=PADDING_COLOUR, lw=0, zorder=0))
         axes.imshow((pixels - pixels.min()) / (np.ptp(pixels) or 1), zorder=1)
         axes.set(xlim=(-0.5, widest - 0.5), ylim=(tallest - 0.5, -0.5))
-        axes.set_title(f"{image.shape[-2]}×{image.shape[-1]}", fontsize=8)
+        axes.set_title(f"{image.shape[-1]}×{image.shape[-2]}", fontsize=8)
         axes.axis("off")
 
 
@@ -76,10 +76,10 @@ def _draw_sequences(axes: Axes, name: str, part: Padded | Packed) -> None:
         axes.barh(row, len(values), left=0, height=0.9, color="#cfe2f3")
         if isinstance(part, Padded):
             axes.barh(row, width - len(values), left=len(values), height=0.9, color=PADDING_COLOUR)
-        labels = [f"{v:.2g}" if isinstance(v, float) else str(v) for v in values]
-        if width * max(map(len, labels), default=0) <= 2 * MOST_LABELLED_COLUMNS:
-            for column, label in enumerate(labels):
-                axes.text(column + 0.5, row, label, ha="center", va="center", fontsize=6)
+        for column, value in enumerate(values if width <= MOST_LABELLED_COLUMNS else []):
+            label = f"{value:.2g}" if isinstance(value, float) else str(value)
+            label = label if len(label) <= 6 else f"{label[:4]}…"
+            axes.text(column + 0.5, row, label, ha="center", va="center", fontsize=6)
     axes.set(title=title, xlabel="position", ylabel="sample", xlim=(0, max(width, 1)))
     axes.set_ylim(len(samples) - 0.5, -0.5)
     for axis in (axes.xaxis, axes.yaxis):
