@@ -9,21 +9,21 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms.v2.functional import resize
 
 from collatekit import Collate, Pad, Padded, to_device
 from examplekit.args import TrainArgs, parse_training, require_at_least
 from examplekit.batching import batch_sampler
-from examplekit.errors import run_command
+from examplekit.errors import note, run_command
 from examplekit.loop import Task, View
 from examplekit.run import Run
 from examplekit.splits import Splits, complete
 from image_variable_size.collate import collate as plain_collate
 from image_variable_size.data import ImageDataset, Source, class_names
-from image_variable_size.model import MaskedConvNet
 from image_variable_size.readers import ReaderArgs, read_images
+from image_variable_size.stock import make_model
 from image_variable_size.synthetic import synthetic_splits
 
 
@@ -35,6 +35,8 @@ class Args(ReaderArgs, TrainArgs):
 
     strategy: Literal["pad", "resize", "per-sample"] = "pad"
     """Pad and mask, resize to one size, or run one image at a time and add up the gradients."""
+    model: str | None = None
+    """A torchvision conv net, such as resnet18, run through masked(). Default: model.py."""
     size: int = 48
     """The side that --strategy resize brings every image to."""
 
@@ -42,6 +44,8 @@ class Args(ReaderArgs, TrainArgs):
         super().__post_init__()
         require_at_least(self, max_side=1, size=1)
         self.require_default_strategy_for_plain(self.strategy, "pad")
+        if self.model and self.strategy == "per-sample":
+            note("per-sample gives a stock net's BatchNorm one image at a time, which misleads it")
 
 
 def channels_first(images: list[Tensor]) -> list[Tensor]:
@@ -71,16 +75,16 @@ def to_inputs(batch: dict[str, Any]) -> list[tuple[Tensor, Tensor | None, Tensor
     return [(images, batch.get("sizes"), labels)]  # resized, or padded by collate.py
 
 
-def losses(model: MaskedConvNet, batch: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+def losses(model: nn.Module, batch: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
     for images, sizes, labels in to_inputs(batch):
         logits = model(images, sizes)
         yield F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1), len(labels)
 
 
-def evaluate(model: MaskedConvNet, loader: Any) -> dict[str, float]:
+def evaluate(model: nn.Module, loader: Any) -> dict[str, float]:
     correct = 0
     for batch in loader:
-        for images, sizes, labels in to_inputs(to_device(batch, model.head.weight.device)):
+        for images, sizes, labels in to_inputs(to_device(batch, next(model.parameters()).device)):
             correct += int((model(images, sizes).argmax(1) == labels).sum())
     return {"accuracy": correct / len(loader.dataset)}
 
@@ -111,9 +115,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             pin_memory=run.pin_memory,
         )
 
-    model = MaskedConvNet(channels, len(classes))
+    model = make_model(args.model, channels, len(classes))
     train, validation = loader(splits.train, shuffle=True), loader(splits.validation)
-    setup = {name: getattr(args, name) for name in ("strategy", "size", "max_side")}
+    setup = {name: getattr(args, name) for name in ("model", "strategy", "size", "max_side")}
     task = Task(model, train, validation, losses, evaluate, view)
     run.train(task, splits, setup | {"classes": classes, "channels": channels})
 

@@ -16,8 +16,8 @@ from examplekit.run_folder import load_trained
 from image_variable_size.data import ImageDataset
 from image_variable_size.fixed import make_collate, to_inputs
 from image_variable_size.image_files import ImageFile
-from image_variable_size.model import MaskedConvNet
 from image_variable_size.readers import require_channels
+from image_variable_size.stock import make_model
 
 PIXELS_PER_BATCH = 2**22  # so that a few large photos don't exhaust the memory
 
@@ -34,7 +34,7 @@ class Args(PredictArgs):
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_prediction(Args, argv)
     setup, weights = load_trained(args.run, "image_variable_size")
-    model = MaskedConvNet(setup["channels"], len(setup["classes"]))
+    model = make_model(setup["model"], setup["channels"], len(setup["classes"]))
     model.load_state_dict(weights)
     # In float64, so that rounding, which does vary with the batch, can't tip a close call.
     model.double().eval()

@@ -3,7 +3,10 @@
 from .batch import to_device, uncollate
 from .collate import Collate
 from .containers import Packed, Padded
+from .doctor import Diagnosis, diagnose
 from .errors import CollateError
+from .invariance import InvarianceReport, check_invariance
+from .masking import UnsupportedOperation, masked
 from .rules import Keep, Pack, Pad, Resize, Stack
 from .sampler import BucketBatchSampler
 
@@ -11,6 +14,8 @@ __all__ = [
     "BucketBatchSampler",
     "Collate",
     "CollateError",
+    "Diagnosis",
+    "InvarianceReport",
     "Keep",
     "Pack",
     "Packed",
@@ -18,6 +23,10 @@ __all__ = [
     "Padded",
     "Resize",
     "Stack",
+    "UnsupportedOperation",
+    "check_invariance",
+    "diagnose",
+    "masked",
     "to_device",
     "uncollate",
 ]

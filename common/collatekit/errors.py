@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+DOCTOR = "To find every odd sample by dataset index: collatekit doctor MODULE:NAME, or diagnose()."
+
 
 class CollateError(ValueError):
     """Samples can't be batched as asked.
@@ -33,5 +35,5 @@ class Place(NamedTuple):
         return f'field "{self.dotted}": ' if self.path else ""
 
     def error(self, evidence: str, fix: str, cause: str = "") -> CollateError:
-        lines = [self.prefix + evidence, cause, f"Fix: {fix}"]
+        lines = [self.prefix + evidence, cause, f"Fix: {fix}", DOCTOR]
         return CollateError("\n".join(line for line in lines if line))

@@ -124,12 +124,9 @@ class Training:
         self.optimizer.param_groups[0]["lr"] = self.lr * min(1, self.progress.steps / WARMUP_STEPS)
         self.optimizer.step()
         share = 9 / (self.progress.steps + 8)  # an average over roughly the last tenth of the steps
-        for average, current in zip(
-            self.average.parameters(), self.model.parameters(), strict=True
-        ):
-            average.lerp_(current.detach(), share)
-        for kept, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
-            kept.copy_(buffer)
+        for average, current in zip(_tensors(self.average), _tensors(self.model), strict=True):
+            if average.is_floating_point():
+                average.lerp_(current.detach(), share)
         return total, terms
 
     def evaluate(self, loader: DataLoader[Any], best: bool = False) -> Metrics:
@@ -172,6 +169,10 @@ class Training:
                 "stopped, and the last checkpoint is kept. A value that isn't finite usually "
                 f"means that --lr {self.lr:g} is too high, or that the data holds extreme values."
             )
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]  # BatchNorm's statistics belong to the weights
 
 
 def seed_torch(seed: int, *stream: int) -> None:

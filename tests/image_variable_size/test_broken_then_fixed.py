@@ -6,10 +6,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
+from collatekit import check_invariance
 from image_variable_size import broken
 from image_variable_size.collate import collate
 from image_variable_size.fixed import losses, make_collate, to_inputs
 from image_variable_size.model import MaskedConvNet, MaskedGroupNorm, average_to_grid, pixel_mask
+from image_variable_size.stock import make_model
 from tests.helpers import TOLERANCE, assert_batch_invariant, run_pasted
 
 SIZES = [(1, 1), (7, 30), (33, 18), (16, 16), (2, 9)]
@@ -128,3 +130,25 @@ print(losses)
 """
     history = run_pasted("image_variable_size", tmp_path, program)
     assert history[-1] < history[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("layers", "culprit"),
+    [
+        ([nn.Conv2d(128, 8, 3, padding=1), nn.Conv2d(8, 3, 3, padding=1)], "1"),
+        ([nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 3)], "1"),
+        ([nn.Conv2d(128, 8, 1), nn.ReLU(), nn.BatchNorm2d(8)], "2"),
+    ],
+)
+def test_check_invariance_names_the_layer_that_reads_the_padding(layers, culprit):
+    net = nn.Sequential(*layers)
+    assert (
+        check_invariance(net, samples(), collate, forward=lambda m, b: m(b["x"])).layer == culprit
+    )
+
+
+@pytest.mark.parametrize("name", [None, "shufflenet_v2_x0_5"])
+def test_check_invariance_passes_the_fixed_models(name):
+    model = make_model(name, channels=128, classes=3)
+    report = check_invariance(model, samples(), collate, forward=lambda m, b: m(b["x"], b["sizes"]))
+    assert report.ok, report

@@ -3,14 +3,16 @@ import tarfile
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from examplekit.errors import UserError
 from image_variable_size import data, fixed, predict
 from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import ReaderArgs, read_images
+from image_variable_size.stock import StockNet
 from image_variable_size.synthetic import synthetic_splits
-from tests.helpers import command, flags, metrics_of
+from tests.helpers import checkpoint_of, command, flags, metrics_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)  # H, W, C
 
@@ -151,3 +153,24 @@ def test_traffic_signs_are_read_whole(real_data, tmp_path):
     found = read_images(tmp_path, ReaderArgs())
     assert {split: len(images) for split, images in found.items()} == {"train": 3560, "test": 880}
     assert len({image.label for image in found["train"]}) == 43
+
+
+def test_a_stock_net_trains_on_128_channels_and_predicts(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    shapes = rng.integers(20, 40, (12, 2)).tolist()
+    files = [
+        save(tmp_path / f"data/{i % 2}/{i}.npy", rng.random((*s, 128)))
+        for i, s in enumerate(shapes)
+    ]
+    options = "--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path / "run", "--overwrite"
+    fixed.main(flags(*options, "--model", "shufflenet_v2_x0_5"))
+    assert (
+        checkpoint_of(tmp_path / "run")["training"]["weights"]["net.conv1.0.weight"].shape[1] == 128
+    )
+    capsys.readouterr()
+    predict.main(flags("--run", tmp_path / "run", *files[:3]))
+    assert len(capsys.readouterr().out.split()) == 3
+    with pytest.raises(UserError, match="no conv net"):
+        fixed.main(flags(*options, "--model", "vit_b_16"))
+    with pytest.raises(UserError, match="too small for this net"):
+        StockNet("squeezenet1_1", 3, 2)(torch.ones(1, 3, 8, 8))

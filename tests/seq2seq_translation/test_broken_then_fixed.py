@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import DataLoader
 
+from collatekit import check_invariance
 from seq2seq_translation import broken
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
@@ -136,3 +138,36 @@ print(losses)
 """
     history = run_pasted("seq2seq_translation", tmp_path, program)
     assert history[-1] < history[0] / 2
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return (x.sum(2, keepdim=True).softmax(0) * x).sum(0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "use"),
+    [
+        (nn.LSTM(30, 3, bidirectional=True), lambda lstm, x, _: lstm(x)[0]),
+        (nn.LSTM(30, 3), lambda lstm, x, _: lstm(x)[1][0]),
+        (Attention(), lambda attention, x, _: attention(x)),
+        (nn.CrossEntropyLoss(), lambda loss, x, tokens: loss(x.mT, tokens)),
+    ],
+)
+def test_check_invariance_names_the_layer_that_reads_the_padding(layer, use):
+    def forward(model, batch):
+        return use(model["culprit"], model["embedding"](batch["input"]), batch["input"])
+
+    model = nn.ModuleDict({"embedding": nn.Embedding(30, 30), "culprit": layer})
+    assert check_invariance(model, samples(), Collater(PAD), forward=forward).layer == "culprit"
+
+
+@pytest.mark.parametrize("collate", [Collater(PAD), COLLATE])
+def test_check_invariance_passes_the_fixed_model(collate):
+    def forward(model, batch):
+        source, lengths, target, _ = to_inputs(batch)
+        outputs = {"words": model(source, lengths, target), "loss": next(losses(model, batch))[0]}
+        return outputs | {"translations": model.translate(source, lengths)}
+
+    report = check_invariance(Translator(30, size=8), samples(), collate, forward=forward)
+    assert report.ok, report

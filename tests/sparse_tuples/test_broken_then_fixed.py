@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from collatekit import Collate, Pack
+from collatekit import Collate, Pack, check_invariance
 from sparse_tuples import broken
 from sparse_tuples.collate import collate
 from sparse_tuples.data import known_ids
@@ -162,3 +163,18 @@ print(losses)
 """
     history = run_pasted("sparse_tuples", tmp_path, program)
     assert history[-1] < history[0] / 2
+
+
+def test_check_invariance_names_the_mean_that_counts_the_padding():
+    def forward(model, batch):
+        return model["mean"](model["embedding"](batch[0][2].data).mT)
+
+    model = nn.ModuleDict({"embedding": nn.Embedding(7000, 3), "mean": nn.AdaptiveAvgPool1d(1)})
+    assert check_invariance(model, SIX, make_collate("pad"), forward=forward).layer == "mean"
+
+
+@pytest.mark.parametrize("collate", [collate, make_collate("pack"), make_collate("pad")])
+def test_check_invariance_passes_the_fixed_model(collate):
+    model = BagRegressor(known_ids(SIX), targets=10)
+    report = check_invariance(model, SIX + ODD, collate, forward=lambda m, b: m(**to_inputs(b)[0]))
+    assert report.ok, report

@@ -1,0 +1,94 @@
+"""Read samples from any kind of dataset, carrying on past the ones that raise."""
+
+import itertools
+import random
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..errors import DOCTOR
+
+MOST_FAILURES_IN_A_ROW = 100  # for a stream, which may go on failing for ever
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).replace(DOCTOR, "").split())[:500]
+
+
+class Failure:
+    """Stands in for a sample that raised."""
+
+    def __init__(self, error: BaseException, consequence: str = "") -> None:
+        self.text = f"{type(error).__name__}: {one_line(error)}{consequence}"
+
+
+class Reader:
+    """Yields (dataset index, sample or Failure). `total` is None while it is unknown."""
+
+    def __init__(self, dataset: Any, max_samples: int | None, progress: bool) -> None:
+        self.dataset: Any = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+        self.max_samples, self.progress = max_samples, progress
+        indexed = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
+        self.is_stream = isinstance(self.dataset, IterableDataset) or not indexed
+        if self.is_stream and not hasattr(self.dataset, "__iter__"):
+            raise TypeError(
+                f"{type(self.dataset).__name__} is no dataset: it needs __getitem__ and __len__, "
+                "or __iter__."
+            )
+        self.total = None if self.is_stream else len(self.dataset)
+        self.count = 0
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        shown = 0.0
+        for entry in self._stream() if self.is_stream else self._by_index():
+            self.count += 1
+            if self.progress and time.monotonic() - shown > 0.5:
+                self._show("")
+                shown = time.monotonic()
+            yield entry
+        if self.progress:
+            self._show("\n")
+
+    def _show(self, end: str) -> None:
+        goal = min((n for n in (self.total, self.max_samples) if n is not None), default=None)
+        text = f"\rreading samples: {self.count:,}" + (f"/{goal:,}" if goal else "")
+        print(text, end=end, file=sys.stderr, flush=True)
+
+    def _by_index(self) -> Iterator[tuple[int, Any]]:
+        indices: Any = range(len(self.dataset))
+        if self.max_samples is not None and self.max_samples < len(indices):
+            # From all over the dataset, since files are often sorted by class or by source.
+            indices = sorted(random.Random(0).sample(indices, self.max_samples))
+        for index in indices:
+            try:
+                sample = self.dataset[index]
+            except Exception as error:
+                is_frame = hasattr(self.dataset, "iloc")
+                hint = ". A DataFrame is indexed by column: return frame.iloc[i] from a Dataset."
+                sample = Failure(error, hint if is_frame else "")
+            yield index, sample
+
+    def _stream(self) -> Iterator[tuple[int, Any]]:
+        iterator, failures = None, 0
+        for index in itertools.islice(itertools.count(), self.max_samples):
+            try:
+                iterator = iter(self.dataset) if iterator is None else iterator
+                sample, failures = next(iterator), 0
+            except StopIteration:
+                self.total = None if failures else index
+                return
+            except Exception as error:
+                failures += 1
+                ends = (
+                    iterator is None
+                    or hasattr(iterator, "gi_frame")
+                    or failures >= MOST_FAILURES_IN_A_ROW
+                )
+                yield index, Failure(error, ". The stream can't go on after that." if ends else "")
+                if ends:
+                    return
+            else:
+                yield index, sample

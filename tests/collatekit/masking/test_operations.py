@@ -1,0 +1,216 @@
+"""Each kind of operation is exact, or is refused."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from collatekit import UnsupportedOperation, masked
+from collatekit.masking import handles, table
+from collatekit.masking.ragged import extents_of, track
+
+from .helpers import Net, assert_exact, images, pad, unsettle
+
+
+def same_padding(x, kernel=3, stride=2):
+    """Padding worked out from the shape, as TensorFlow ports do."""
+    top, left = (max((math.ceil(n / stride) - 1) * stride + kernel - n, 0) for n in x.shape[2:])
+    x = F.pad(x, [left // 2, left - left // 2, top // 2, top - top // 2], value=-math.inf)
+    return F.max_pool2d(x, kernel, stride)
+
+
+def shuffle_channels(x):
+    batch, channels, height, width = x.size()
+    x = x.view(batch, 2, channels // 2, height, width).transpose(1, 2).contiguous()
+    return x.view(batch, -1, height, width)
+
+
+def through_tokens(x):
+    tokens = x.flatten(2).transpose(1, 2)  # [B, HW, C]
+    mixed = (tokens @ tokens.mT).softmax(-1) @ tokens
+    return mixed.transpose(1, 2).reshape(x.shape)
+
+
+def write_to_channels(x):
+    x = x.clone()
+    x[:, :2] = F.avg_pool2d(x[:, :2].clone(), 3, 1, 1)
+    return x
+
+
+def in_place(x):
+    x += 1
+    x /= x.clone().square() + 1
+    return x.abs().mul_(2).sqrt_()
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        [x] = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+class Centre(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x - x.mean((2, 3), keepdim=True))
+    backward = staticmethod(lambda ctx, grad: grad - grad.mean((2, 3), keepdim=True))
+
+
+EXACT = {
+    "same": lambda: nn.Conv2d(4, 4, 5, padding="same", dilation=2, groups=2),
+    "valid": lambda: nn.Conv2d(4, 4, (3, 2), padding="valid"),
+    "reflect": lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+    "circular": lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular"),
+    "transposed": lambda: nn.ConvTranspose2d(4, 2, 3, stride=2, padding=1, output_padding=1),
+    "grid average": lambda: nn.AdaptiveAvgPool2d((3, 5)),
+    "row average": lambda: nn.AdaptiveAvgPool2d((None, 1)),
+    "global max": lambda: nn.AdaptiveMaxPool2d(1),
+    "divisor": lambda: nn.AvgPool2d(3, 2, 1, divisor_override=2),
+    "batch norm": lambda: nn.BatchNorm2d(4),
+    "group norm": lambda: nn.GroupNorm(2, 4),
+    "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
+    "response norm": lambda: nn.LocalResponseNorm(3),
+    "prelu": lambda: nn.PReLU(4),
+    "upsample": lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"),
+    "pixel shuffle": lambda: nn.PixelShuffle(2),
+    "constant pad": lambda: nn.ConstantPad2d((1, 2, 0, 3), 0.5),
+    "crop by pad": lambda: nn.ZeroPad2d((-1, -2, 0, 1)),
+}
+EXACT_FUNCTIONS = {
+    "mean": lambda x: x.mean((2, 3)),
+    "mean twice": lambda x: x.mean(3).mean(-1),
+    "sum over area": lambda x: x.sum((2, 3)) / (x.shape[2] * x.shape[3]),
+    "amax": lambda x: (x - 9).amax((-2, -1)),
+    "amin of rows": lambda x: x.amin(3, keepdim=True) * x,
+    "max of channels": lambda x: torch.max(x, 1, keepdim=True)[0],
+    "max of pixels": lambda x: x.flatten(2).max(2).values,
+    "std": lambda x: x.std((2, 3), unbiased=False),
+    "std of channels": lambda x: x.relu().add(x * 0.1).std(1),
+    "global response": lambda x: x / x.norm(p=2, dim=(2, 3), keepdim=True).mean(1, keepdim=True),
+    "normalize": lambda x: F.normalize(x),
+    "pool by shape": lambda x: F.avg_pool2d(x, x.size()[2:]).view(len(x), -1),
+    "view and mean": lambda x: x.view(x.size(0), x.size(1), -1).mean(2),
+    "channels last": lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [4]).movedim(3, 1),
+    "swap sides": lambda x: F.avg_pool2d(x.transpose(2, 3), (3, 1), 1, (1, 0)),
+    "expand_as": lambda x: x * x.mean((2, 3), keepdim=True).expand_as(x),
+    "slices": lambda x: x[:, 1:3, 1::2, :-2],
+    "last row": lambda x: x[..., -1, -3:],
+    "centre": lambda x: x[:, :, x.shape[2] // 2, x.shape[3] // 2],
+    "pick channels": lambda x: x[:, [2, 0]][:, None].squeeze(1),
+    "split and cat": lambda x: torch.cat(x.chunk(2, dim=1)[::-1], 1),
+    "cat sideways": lambda x: torch.cat([x, x.flip(3)], 3).roll(2, 2),
+    "stack": lambda x: torch.stack(x.unbind(1), 2),
+    "down and up": lambda x: (
+        x + F.interpolate(F.max_pool2d(x, 2), size=x.shape[2:], mode="bicubic")
+    ),
+    "up from global": lambda x: x * F.interpolate(F.adaptive_avg_pool2d(x, 2), size=x.shape[-2:]),
+    "to a fixed size": lambda x: F.interpolate(x, size=(5, 5), mode="bilinear").view(len(x), -1),
+    "zeros by shape": lambda x: torch.cat([x, torch.zeros(x.shape, dtype=x.dtype)], 1) + 1,
+    "log": lambda x: F.pad(x.abs(), (0, 0)).log() + (1 - x) ** 2 + 2 / (x * x + 1),
+    "own backward": Swish.apply,
+    **{
+        f.__name__: f
+        for f in (same_padding, shuffle_channels, through_tokens, write_to_channels, in_place)
+    },
+}
+
+
+@pytest.mark.parametrize("name", [*EXACT, *EXACT_FUNCTIONS])
+@pytest.mark.parametrize(
+    "sizes", [[(9, 14), (16, 7), (11, 11), (8, 15)], [(9, 8), (9, 13)], [(8, 9)]]
+)
+def test_an_operation_is_exact(name, sizes):
+    step = EXACT[name]() if name in EXACT else EXACT_FUNCTIONS[name]
+    assert_exact(unsettle(Net(step)).eval(), images(sizes))
+
+
+@given(st.data())
+def test_any_window_is_exact_in_one_two_and_three_dims(data):
+    ndim, kernel = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 4))
+    stride, padding = data.draw(st.integers(1, 3)), data.draw(st.integers(0, kernel // 2))
+    ceil_mode, include, dilation = data.draw(st.tuples(*[st.booleans()] * 2, st.integers(1, 2)))
+    kind, options = data.draw(
+        st.sampled_from(
+            [
+                ("Conv", {"in_channels": 2, "out_channels": 2, "dilation": dilation}),
+                ("MaxPool", {"ceil_mode": ceil_mode, "dilation": dilation}),
+                ("AvgPool", {"ceil_mode": ceil_mode, "count_include_pad": include}),
+            ]
+        )
+    )
+    window = getattr(nn, f"{kind}{ndim}d")(
+        kernel_size=kernel, stride=stride, padding=padding, **options
+    )
+    model = nn.Sequential(getattr(nn, f"Conv{ndim}d")(2, 2, 1), window).double()
+    sizes = data.draw(st.lists(st.tuples(*[st.integers(7, 13)] * ndim), min_size=2, max_size=3))
+    assert_exact(model, images(sizes, channels=2))
+
+
+def write_through_a_flat_view(x):
+    x.flatten(2).add_(1)
+    return x
+
+
+def read_a_stale_flat_view(x):
+    flat = x.flatten(2)
+    x.add_(1)
+    return flat.mean(2)
+
+
+REFUSED = {
+    "fft_rfft2": torch.fft.rfft2,
+    "sort": lambda x: x.sort(-1),
+    "mean": lambda x: x.mean(),
+    "view": lambda x: x.view(-1, 4),
+    "permute": lambda x: x.permute(2, 0, 1, 3),
+    "linear": lambda x: F.linear(x, torch.ones(3, 15).double()),
+    "add": lambda x: x + torch.ones(16, 15),
+    "__getitem__": lambda x: x[x > 0],
+    "numpy": lambda x: x.detach().numpy(),
+    "max_pool2d_with_indices": lambda x: F.max_pool2d(x, 2, return_indices=True),
+    "one number": lambda x: x * torch.linspace(0, 1, x.shape[3]),
+    "Python code needs one number": lambda x: x if x.shape[2] > 10 else -x,
+    "from a tensor's shape": lambda x: x / math.sqrt(x.shape[2]),
+    "Centre, which has its own backward": Centre.apply,
+    "writes to a view": write_through_a_flat_view,
+    "after its original changed": read_a_stale_flat_view,
+    "sizes are lost": lambda x: torch.tensor(x).mean((2, 3)),
+    "too small": lambda x: F.avg_pool2d(x, 8),
+    "fails on sample 1 alone": lambda x: F.pad(x, (7, 7, 0, 0), mode="reflect"),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_what_cannot_be_exact_is_refused_by_operation_and_module(words):
+    model = nn.Sequential(nn.Identity(), Net(REFUSED[words])).double()
+    with pytest.raises(UnsupportedOperation, match=rf'module "1" \(Net\): .*{words}'):
+        masked(model)(pad(images()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_cannot_slip_past():
+    def pool(x):
+        return x.mean((2, 3))
+
+    with pytest.raises(UnsupportedOperation):
+        masked(Net(torch.jit.script(pool)).double())(pad(images()))
+    with pytest.raises(UnsupportedOperation, match=r'"step".*scripted'):
+        masked(Net(torch.jit.script(nn.ReLU())))
+
+
+def test_a_handler_can_be_added(monkeypatch):
+    model = Net(torch.atan).double()
+    with pytest.raises(UnsupportedOperation, match="atan has no handler"):
+        assert_exact(model, images())
+    monkeypatch.setattr(table, "HANDLERS", dict(table.HANDLERS))
+    handles("atan")(lambda func, input: track(func(input), extents_of(input)))
+    assert_exact(model, images())
