@@ -28,7 +28,10 @@ resnet10t ecaresnet26t resnetblur18 gcresnext26ts resnetv2_50x1_bit resnetv2_50d
 selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_dw
 legacy_xception xception41""".split()  # noqa: SIM905
 SIZES = [(77, 101), (98, 79), (83, 83)]
+# These take only multiples of a step, alone too.
+STEPS = {"timm/dla46_c": 32, "timm/hrnet_w18_small": 32, "timm/tresnet_m": 4}
 EXACT_WITHIN = 1e-9
+CASTS_TO_FLOAT32 = {"timm/resnetv2_50d_evos"}  # in its own code, so 1e-6 is all that it can reach
 
 
 def build(name: str) -> nn.Module:
@@ -66,7 +69,7 @@ def relative(actual: Tensor, expected: Tensor) -> float:
 
 def row(name: str) -> str:
     model = build(name)
-    step = 4 if "tresnet" in name else 1  # it takes only multiples of 4, alone too
+    step = STEPS.get(name, 1)
     images = [torch.randn(3, h - h % step, w - w % step).double() for h, w in SIZES]
     outputs, gradients = outputs_and_gradients(model, [image[None] for image in images])
     with torch.no_grad():
@@ -77,6 +80,8 @@ def row(name: str) -> str:
         return f"| {name} | refused: {str(error).splitlines()[0]} | | | {naive:.1%} |"
     errors = relative(ours[0], outputs), relative(ours[1], gradients)
     verdict = "exact" if all(error <= EXACT_WITHIN for error in errors) else "WRONG"
+    if name in CASTS_TO_FLOAT32 and all(error <= 1e-6 for error in errors):
+        verdict = "exact to float32, in which it computes its norms"
     return f"| {name} | {verdict} | {errors[0]:.0e} | {errors[1]:.0e} | {naive:.1%} |"
 
 

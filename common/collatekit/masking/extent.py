@@ -13,14 +13,11 @@ from .table import HANDLERS, Func, UnsupportedOperation, dispatch
 
 
 class Extent:
-    __slots__ = ("values",)
+    __slots__ = ("uniform", "values")
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.values = tuple(values)
-
-    @property
-    def uniform(self) -> bool:
-        return len(set(self.values)) == 1
+        self.uniform = len(set(self.values)) == 1
 
     def map(self, function: Callable[[Any], Any]) -> "Extent":
         results = {value: function(value) for value in set(self.values)}

@@ -73,7 +73,7 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             _check_autograd_function(handler)
         if handler in UNGUARDED:
             return handler(func, *args, **kwargs)
-        with untracked():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # untracked()
             return handler(func, *args, **kwargs)
     except UnsupportedOperation as error:
         raise UnsupportedOperation(f"{name_of(func)} {error}") from error.__cause__

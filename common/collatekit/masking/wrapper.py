@@ -141,7 +141,7 @@ class _EscapeGuard(TorchDispatchMode):
     escaped = ""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if find((args, kwargs), Ragged):
+        if Ragged in map(type, args) or find([x for x in args if type(x) is list], Ragged):
             self.escaped = f"{func} is called from TorchScript or C++, where the sizes are lost"
             raise UnsupportedOperation(self.escaped)
         return func(*args, **(kwargs or {}))
@@ -151,6 +151,8 @@ class _RouteExtents(TorchFunctionMode):
     """`interpolate(plain, size=ragged.shape[2:])` looks only at its input for a handler."""
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.interpolate and find((args, kwargs), Extent):
+        # With no other mode waiting, going straight to the table saves a round through torch.
+        direct = Ragged in types and not torch._C._len_torch_function_stack()
+        if direct or (func is F.interpolate and find((args, kwargs), Extent)):
             return dispatch(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..extent import Extent, padded_size
+from ..extent import Extent, find, padded_size
 from ..ragged import (
     Extents,
     as_view_of,
@@ -34,6 +34,14 @@ def _extents_in(sizes: Sequence[Any], batch: int) -> Extents:
             "gives each sample's size to a tensor with no batch dim in front"
         )
     return extents
+
+
+def _with_batch_dim(sizes: list[Any]) -> list[Any]:
+    """[1, C, H, W] is meant for every sample, and each needs it in a size of its own."""
+    extents = find(sizes, Extent)
+    if extents and type(sizes[0]) is int and sizes[0] == 1:
+        return [len(extents[0].values), *sizes[1:]]
+    return sizes
 
 
 @handles("permute transpose swapaxes swapdims movedim moveaxis mT")
@@ -126,6 +134,7 @@ def expand(func: Func, input: Tensor, *arguments: Any) -> Tensor:
             sizes[dim] = shape[dim]
         elif input.shape[dim] != 1 and not _for_all(sizes[dim] == shape[dim]):
             raise UnsupportedOperation(f"of {list(shape)} to {sizes} doesn't fit every sample")
+    sizes = _with_batch_dim(sizes)
     extents = _extents_in(sizes, padded_size(sizes[0]))
     return track(input.expand([padded_size(size) for size in sizes]), extents)
 
@@ -140,6 +149,7 @@ def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
     owner, arguments = (args[:1], args[1:]) if name_of(func).startswith("new_") else ((), args)
     arguments = arguments or (kwargs.pop("size"),)
     sizes, rest = _sizes(arguments), arguments[1:] if isinstance(arguments[0], tuple | list) else ()
+    sizes = _with_batch_dim(sizes)
     extents = _extents_in(sizes, padded_size(sizes[0]) if sizes else 0)
     result = func(*owner, [padded_size(size) for size in sizes], *rest, **kwargs)
     return track(result.zero_() if extents and "empty" in name_of(func) else result, extents)

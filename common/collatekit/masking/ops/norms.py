@@ -34,9 +34,10 @@ def batch_norm(
     flat = pixels.reshape(-1, pixels.shape[-1])
     normalised = func(flat.index_select(0, real), *settings)
     flat = normalised.new_zeros(flat.shape).index_copy_(0, real, normalised)
-    # Not a view, as far as autograd knows: an in-place ReLU on one would copy the gradient.
-    result = torch.ops.aten._unsafe_view(flat, pixels.shape)
-    return track(result.movedim(-1, 1), extents)
+    result = flat.view(pixels.shape).movedim(-1, 1)
+    # Back in the input's memory layout, and no view: an in-place ReLU on one slows autograd down.
+    layout = torch.contiguous_format if input.is_contiguous() else torch.preserve_format
+    return track(result.clone(memory_format=layout), extents)
 
 
 @lru_cache(maxsize=32)

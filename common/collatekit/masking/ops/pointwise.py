@@ -21,6 +21,8 @@ def operators(names: str) -> str:
 
 def broadcast_extents(tensors: Sequence[Tensor]) -> Extents:
     """The result's extents, if the tensors broadcast in the batch as they do for each sample."""
+    if len(tensors) == 1:
+        return extents_of(tensors[0])
     ndim = max(tensor.dim() for tensor in tensors)
     extents: Extents = {}
     for tensor in tensors:

@@ -1,6 +1,7 @@
 """Convolutions and pooling. At an image's edge, a window must see what it would see alone."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -121,16 +122,23 @@ def _slide(func: Func, x: Tensor, output_size: Callable[..., int], *settings: An
     spatial = int(name_of(func)[-2])  # the 2 in conv2d
     if x.dim() != spatial + 2:
         raise UnsupportedOperation(f"needs {spatial + 2} dims with the batch, and gets {x.dim()}")
-    per_dim = [[int(value) for value in _per_dim(setting, spatial)] for setting in settings]
+    extents = tuple((dim, extent.values) for dim, extent in without(x, 1).items())
+    settings = tuple(tuple(s) if isinstance(s, list) else s for s in settings)
+    return _slid(extents, spatial, output_size, settings)
+
+
+@lru_cache(maxsize=256)  # most layers repeat an earlier one's arithmetic
+def _slid(
+    sizes: tuple[Any, ...], spatial: int, output_size: Callable[..., int], settings: tuple[Any, ...]
+) -> Extents:
     extents = {}
-    for dim, extent in without(x, 1).items():
-        own = [setting[dim - 2] for setting in per_dim]
-        extents[dim] = extent.map(lambda size, own=own: output_size(size, *own))  # type: ignore[misc]
+    for dim, values in sizes:
+        own = [int(_per_dim(setting, spatial)[dim - 2]) for setting in settings]
+        extents[dim] = Extent(output_size(size, *own) for size in values)
         if min(extents[dim].values) < 1:
-            index = extent.values.index(min(extent.values))
             raise UnsupportedOperation(
-                f"has nothing left of sample {index}, whose size in dim {dim} is down to "
-                f"{extent.values[index]} here. That sample is too small for this net, alone too"
+                f"has nothing left of sample {values.index(min(values))}, whose size in dim {dim} "
+                f"is down to {min(values)} here. That sample is too small for this net, alone too"
             )
     return extents
 
