@@ -11,7 +11,7 @@ from torch import nn
 
 from collatekit import Pad, masked
 
-IMAGES, SIDES, ROUNDS = 32, (56, 72), 11
+IMAGES, SIDES = 32, (56, 72)
 
 
 def step(model: nn.Module, batches: list[Any], optimizer: torch.optim.Optimizer | None) -> None:
@@ -26,10 +26,10 @@ def step(model: nn.Module, batches: list[Any], optimizer: torch.optim.Optimizer 
     optimizer.step()
 
 
-def medians(runs: dict[str, Callable[[], None]]) -> dict[str, float]:
+def medians(runs: dict[str, Callable[[], None]], rounds: int) -> dict[str, float]:
     """Interleaved, so that a busy moment hits all alike. The first round only warms up."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         for name, run in runs.items():
             started = time.perf_counter()
             run()
@@ -52,7 +52,8 @@ def row(name: str, training: bool) -> str:
             "masked": lambda: step(wrapped, [batch], optimizer),
             "naive": lambda: step(model, [batch.data], optimizer),
             "alone": lambda: step(model, alone, optimizer),
-        }
+        },
+        rounds=11 if training else 41,
     )
     return (
         f"| {name}, {'training step' if training else 'inference'} "

@@ -77,8 +77,8 @@ def _draw_sequences(axes: Axes, name: str, part: Padded | Packed) -> None:
         if isinstance(part, Padded):
             axes.barh(row, width - len(values), left=len(values), height=0.9, color=PADDING_COLOUR)
         for column, value in enumerate(values if width <= MOST_LABELLED_COLUMNS else []):
-            label = f"{value:.2g}" if isinstance(value, float) else str(value)
-            label = label if len(label) <= 6 else f"{label[:4]}…"
+            label = str(value) if abs(value) < 10**6 else f"{str(value)[:4]}…"
+            label = f"{value:.2g}" if isinstance(value, float) else label
             axes.text(column + 0.5, row, label, ha="center", va="center", fontsize=6)
     axes.set(title=title, xlabel="position", ylabel="sample", xlim=(0, max(width, 1)))
     axes.set_ylim(len(samples) - 0.5, -0.5)

@@ -135,20 +135,13 @@ def _count_tensors(batch: Any) -> int:
 
 
 def _measure_padding(found: Findings, batch_size: int) -> None:
-    """The padded fields are bucketed together, since a batch holds them all."""
-    if not found.sizes:
-        return
-    indices = sorted(set.intersection(*map(set, found.sizes.values())))
-    if not indices:
-        return
-    sizes = {path: np.array([own[i] for i in indices]) for path, own in found.sizes.items()}
-    joint = np.unique(np.concatenate(list(sizes.values()), axis=1), axis=1)
-    bucketed = list(BucketBatchSampler(joint, batch_size=batch_size))
-    shuffled = list(BucketBatchSampler([1] * len(indices), batch_size=batch_size))
     for field in found.fields:
-        if field.path in sizes:
-            field.random_padding = _share_of_padding(sizes[field.path], shuffled)
-            field.bucketed_padding = _share_of_padding(sizes[field.path], bucketed)
+        if field.path in found.sizes:
+            sizes = np.array(list(found.sizes[field.path].values()))
+            field.random_padding, field.bucketed_padding = (
+                _share_of_padding(sizes, BucketBatchSampler(keys, batch_size=batch_size))
+                for keys in (np.ones(len(sizes)), sizes)  # equal sizes are grouped at random
+            )
 
 
 def _share_of_padding(sizes: np.ndarray, batches: Iterable[list[int]]) -> float:

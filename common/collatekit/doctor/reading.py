@@ -29,7 +29,9 @@ class Reader:
     """Yields (dataset index, sample or Failure). `total` is None while it is unknown."""
 
     def __init__(self, dataset: Any, max_samples: int | None, progress: bool) -> None:
-        self.dataset: Any = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+        self.dataset: Any = dataset
+        if isinstance(dataset, DataLoader):
+            self.dataset = dataset.dataset
         self.max_samples, self.progress = max_samples, progress
         indexed = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
         self.is_stream = isinstance(self.dataset, IterableDataset) or not indexed

@@ -14,15 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .extent import Extent, Shape, find, substitute
-from .table import Func, UnsupportedOperation, dispatch
+from .table import Func, UnsupportedOperation, dispatch, untracked
 
 Extents = dict[int, Extent]  # by dim, counted from the front
 
 
 class Ragged(Tensor):
     extents: Extents
-    # For a copy that the model takes for a view: the original, and its version at the time.
-    copy_of: tuple[Tensor, int] | None = None
+    # For what the model takes for a view, but that doesn't share just the right positions: the
+    # original, and its version at the time.
+    false_view: tuple[Tensor, int] | None = None
 
     @classmethod
     def __torch_function__(
@@ -32,7 +33,14 @@ class Ragged(Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return dispatch(func, args, kwargs or {})
+        result = dispatch(func, args, kwargs or {})
+        mark = getattr(args[0], "false_view", None) if args else None
+        if mark:  # a view of one is one too
+            with untracked():
+                for part in find(result, Ragged):
+                    if shares_memory(part, args[0]):
+                        part.false_view = mark
+        return result
 
 
 def track(result: Any, extents: Extents) -> Any:
@@ -49,21 +57,31 @@ def track(result: Any, extents: Extents) -> Any:
 def extents_of(x: Any) -> Extents:
     if not isinstance(x, Ragged):
         return {}
-    if x.copy_of and not x.copy_of[0].is_inference() and x.copy_of[0]._version != x.copy_of[1]:
-        raise UnsupportedOperation("reads a view that had to be copied, after its original changed")
+    if x.false_view and _version(x.false_view[0]) != x.false_view[1]:
+        raise UnsupportedOperation("reads a view of a padded dim, after its original changed")
     return x.extents
 
 
-def as_view_of(original: Tensor, result: Any) -> Any:
-    """Where a view had to be a copy, have later writes to either of the two refused."""
-    if isinstance(result, Ragged) and result._base is None and result is not original:
-        result.copy_of = original, 0 if original.is_inference() else original._version
+def as_false_view(original: Tensor, result: Tensor) -> Tensor:
+    """Have writes refused that a true view would carry from either of the two to the other."""
+    extents = extents_of(result)
+    result.__class__ = Ragged
+    vars(result).update(extents=extents, false_view=(original, _version(original)))
     return result
 
 
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Not by `_base`, which inference mode leaves unset."""
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
 def check_writable(x: Tensor) -> None:
-    if any(getattr(tensor, "copy_of", None) for tensor in (x, x._base)):
-        raise UnsupportedOperation("writes to a view that had to be copied")
+    if getattr(x, "false_view", None):
+        raise UnsupportedOperation("writes to a view that cuts or merges a padded dim")
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def shape_of(x: Tensor) -> Shape:

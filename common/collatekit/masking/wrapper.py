@@ -14,7 +14,10 @@ from ..containers import Padded
 from ..rules import Pad
 from .extent import Extent, find, substitute
 from .ragged import Ragged, extents_of, filled, track
-from .table import Func, UnsupportedOperation, dispatch, untracked
+from .table import Func, UnsupportedOperation, dispatch, named, untracked
+
+# Common after a global pool. Torch reports every tensor among their arguments, so none can escape.
+_CHECKED_BY_TORCH = set(named("conv2d linear relu silu sigmoid hardsigmoid hardswish add_"))
 
 
 def masked(model: nn.Module) -> nn.Module:
@@ -151,8 +154,14 @@ class _RouteExtents(TorchFunctionMode):
     """`interpolate(plain, size=ragged.shape[2:])` looks only at its input for a handler."""
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # With no other mode waiting, going straight to the table saves a round through torch.
-        direct = Ragged in types and not torch._C._len_torch_function_stack()
-        if direct or (func is F.interpolate and find((args, kwargs), Extent)):
-            return dispatch(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is F.interpolate and find((args, kwargs), Extent):
+            return dispatch(func, args, kwargs)
+        # Two shortcuts, each of which saves a round through Python where no other mode is waiting.
+        if not torch._C._len_torch_function_stack():
+            if Ragged in types:
+                return Ragged.__torch_function__(func, types, args, kwargs)
+            if set(types) <= {torch.Tensor} and func in _CHECKED_BY_TORCH:
+                with torch._C._DisableTorchDispatch():
+                    return func(*args, **kwargs)
+        return func(*args, **kwargs)

@@ -179,9 +179,14 @@ def test_autocast_gives_what_float32_gives_roughly(training):
 
 
 def test_inference_mode_leaves_no_trace_in_later_training():
-    model, samples = small_net().eval(), images()
+    def write_through_a_view(x):
+        x = x.clone()
+        x[:, :2] = 0
+        return x.view(x.shape).relu_()
+
+    model, samples = nn.Sequential(Net(write_through_a_view), small_net()).double().eval(), images()
     with torch.inference_mode():
-        masked(model)(pad(samples))
+        torch.testing.assert_close(masked(model)(pad(samples))[0], model(samples[0][None])[0])
     assert_exact(model, samples)
 
 

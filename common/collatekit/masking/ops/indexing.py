@@ -5,7 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from ..extent import Extent, find
-from ..ragged import Extents, as_view_of, dims_of, each_alone, extents_of, track, without
+from ..ragged import (
+    Extents,
+    as_false_view,
+    dims_of,
+    each_alone,
+    extents_of,
+    shares_memory,
+    track,
+    without,
+)
 from ..table import Func, UnsupportedOperation, handles
 from .pointwise import pointwise
 
@@ -14,7 +23,7 @@ from .pointwise import pointwise
 def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
     entries = _one_per_dim(input, index)
     extents: Extents = {}
-    plain, alone, source, target = [], False, 0, 0
+    plain, alone, cuts, source, target = [], False, False, 0, 0
     for entry in entries:
         extent = extents_of(input).get(source) if entry is not None else None
         if isinstance(entry, slice) and (extent is not None or find(entry, Extent)):
@@ -30,6 +39,7 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
                 )
                 pairs = zip(extent.values, stops, strict=True)
                 extents[target] = Extent(len(range(size)[start:stop:step]) for size, stop in pairs)
+                cuts |= entry.stop is not None
                 entry = slice(start, start + max(extents[target].values) * step, step)
         elif extent is not None or isinstance(entry, Extent):
             alone = True
@@ -37,8 +47,12 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
         source += entry is not None
         target += not isinstance(entry, int | Extent)
     if alone:
-        return as_view_of(input, each_alone(func, [input, entries], {}, extents, batched=[input]))
-    return track(input[tuple(plain)], extents)
+        return as_false_view(
+            input, each_alone(func, [input, entries], {}, extents, batched=[input])
+        )
+    result = track(input[tuple(plain)], extents)
+    # What is cut off a short sample lies in the result's padding.
+    return as_false_view(input, result) if cuts else result
 
 
 def _one_per_dim(x: Tensor, index: Any) -> tuple[Any, ...]:
@@ -67,11 +81,10 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
     part = getitem(Tensor.__getitem__, input, index)
     if (
         not extents_of(input)
-        or part.untyped_storage().data_ptr() != input.untyped_storage().data_ptr()
+        or not shares_memory(part, input)
+        or getattr(input, "false_view", None)
     ):
-        raise UnsupportedOperation("writes to positions that lie elsewhere in each sample")
-    if any(e.values != extents_of(input).get(d, e).values for d, e in extents_of(part).items()):
-        raise UnsupportedOperation("writes to a part of a padded dim")
+        raise UnsupportedOperation("writes to positions that aren't one block in every sample")
     pointwise(Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_, part, value)
 
 
@@ -80,7 +93,9 @@ def narrow(func: Func, input: Tensor, dim: int, start: Any, length: Any) -> Tens
     [dim] = dims_of(input, dim)
     if dim in extents_of(input) or find((start, length), Extent):
         dims = set(extents_of(input)) - (set() if isinstance(length, Extent) else {dim})
-        return as_view_of(input, each_alone(func, [input, dim, start, length], {}, dims, [input]))
+        return as_false_view(
+            input, each_alone(func, [input, dim, start, length], {}, dims, [input])
+        )
     return track(func(input, dim, start, length), extents_of(input))
 
 

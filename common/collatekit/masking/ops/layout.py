@@ -10,11 +10,12 @@ from torch import Tensor
 from ..extent import Extent, find, padded_size
 from ..ragged import (
     Extents,
-    as_view_of,
+    as_false_view,
     dims_of,
     each_alone,
     extents_of,
     shape_of,
+    shares_memory,
     track,
     without,
 )
@@ -109,10 +110,11 @@ def reshape(func: Func, input: Tensor, *arguments: Any, shape: Any = None) -> Te
     extents = _extents_in([first, *sizes], len(input))
     padded = [len(input), *map(padded_size, sizes)]
     if _landmarks(extents_of(input), input.shape) == _landmarks(extents, padded):
-        return as_view_of(input, track(input.reshape(padded), extents))
+        result = track(input.reshape(padded), extents)
+        return result if shares_memory(result, input) else as_false_view(input, result)
     # Padded dims are merged or split, which would put padding between real positions.
     result = each_alone(Tensor.reshape, [input, [1, *sizes]], {}, extents, batched=[input])
-    return as_view_of(input, result)
+    return as_false_view(input, result)
 
 
 def _for_all(condition: Any) -> bool:

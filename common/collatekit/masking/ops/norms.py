@@ -24,9 +24,9 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    extents, key = without(input, 1), mask_key(input)
+    extents = without(input, 1)
     settings = running_mean, running_var, weight, bias, training, momentum, eps
-    if not (training and key[0]):
+    if not (training and (key := mask_key(input))[0]):
         return track(func(input, *settings), extents)
     # Torch's own BatchNorm on a list of the real pixels, so the running statistics are right too.
     pixels = input.movedim(1, -1)  # [B, H, W, C]

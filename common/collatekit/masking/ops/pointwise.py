@@ -67,8 +67,9 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
     extents = broadcast_extents(tensors)
     if _is_in_place(func, kwargs):
         check_writable(tensors[0])
-    args = tuple(_as_tensor(value, tensors) for value in args)
-    kwargs = {name: _as_tensor(value, tensors) for name, value in kwargs.items()}
+    if Extent in map(type, values):
+        args = tuple(_as_tensor(value, tensors) for value in args)
+        kwargs = {name: _as_tensor(value, tensors) for name, value in kwargs.items()}
     return track(func(*args, **kwargs), extents)
 
 
