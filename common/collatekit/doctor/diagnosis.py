@@ -88,6 +88,6 @@ class Diagnosis:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if any(f.random_padding is not None for f in self.fields):
             lines.append(
-                f"Batches of {self.batch_size}; bucketed is BucketBatchSampler on that field's sizes."
+                f"Batches of {self.batch_size}; bucketed is BucketBatchSampler on that field."
             )
         return lines
