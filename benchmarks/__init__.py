@@ -1,1 +1,1 @@
-"""Measurements behind the figures in the docs. Run each with `python -m benchmarks.NAME`."""
+"""The measurements behind the docs: `python -m benchmarks`, and the two `masked_` modules."""

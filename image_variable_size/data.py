@@ -23,15 +23,15 @@ Source = ImageFile | Patch
 class ImageDataset(Dataset[dict[str, Any]]):
     def __init__(self, images: Sequence[Source], classes: Sequence[str]) -> None:
         self.images = images
-        self.class_index = {name: index for index, name in enumerate(classes)}
+        class_index = {name: index for index, name in enumerate(classes)}
+        self.labels = [class_index[image.label] for image in images]
         self.sizes = [image.shape[1:] for image in images]  # known without loading any pixels
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        image = self.images[index]
-        return {"x": torch.from_numpy(image.load()), "y": self.class_index[image.label]}
+        return {"x": torch.from_numpy(self.images[index].load()), "y": self.labels[index]}
 
 
 def class_names(splits: Splits[Source]) -> list[str]:

@@ -1,7 +1,7 @@
 """Train a conv net on images of different sizes: padded, resized, or one at a time."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms.v2.functional import resize
 
-from collatekit import Collate, Pad, Padded, to_device
+from collatekit import Collate, Pad, Padded
 from examplekit.args import TrainArgs, parse_training, require_at_least
-from examplekit.batching import batch_sampler
+from examplekit.batching import batch_sampler, per_sample
 from examplekit.errors import note, run_command
 from examplekit.loop import Task, View
 from examplekit.run import Run
@@ -75,18 +75,26 @@ def to_inputs(batch: dict[str, Any]) -> list[tuple[Tensor, Tensor | None, Tensor
     return [(images, batch.get("sizes"), labels)]  # resized, or padded by collate.py
 
 
-def losses(model: nn.Module, batch: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
-    for images, sizes, labels in to_inputs(batch):
-        logits = model(images, sizes)
-        yield F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1), len(labels)
+def loss(model: nn.Module, inputs: tuple[Tensor, Tensor | None, Tensor]) -> tuple[Tensor, int]:
+    images, sizes, labels = inputs
+    logits = model(images, sizes)
+    return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1), len(labels)
+
+
+def classify(model: nn.Module, loader: DataLoader[Any]) -> list[int]:
+    """The class of each image, in the dataset's order."""
+    dtype = next(model.parameters()).dtype
+
+    def run(batch: dict[str, Any]) -> list[int]:
+        logits = [model(images.to(dtype), sizes) for images, sizes, _ in to_inputs(batch)]
+        return torch.cat(logits).argmax(1).tolist()
+
+    return per_sample(model, loader, run)
 
 
 def evaluate(model: nn.Module, loader: Any) -> dict[str, float]:
-    correct = 0
-    for batch in loader:
-        for images, sizes, labels in to_inputs(to_device(batch, next(model.parameters()).device)):
-            correct += int((model(images, sizes).argmax(1) == labels).sum())
-    return {"accuracy": correct / len(loader.dataset)}
+    pairs = zip(classify(model, loader), loader.dataset.labels, strict=True)
+    return {"accuracy": sum(guess == label for guess, label in pairs) / len(loader.dataset)}
 
 
 def view(batch: dict[str, Any]) -> View:
@@ -104,21 +112,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     classes, channels = class_names(splits), splits.train[0].shape[0]
     print(f"read {args.data or 'synthetic patches'}: {len(classes)} classes, {channels} channels")
 
-    def loader(images: list[Source], shuffle: bool = False) -> DataLoader[Any]:
+    def loader(images: list[Source], training: bool = False) -> DataLoader[Any]:
         dataset = ImageDataset(images, classes)
         sizes = [(args.size,) * 2] * len(images) if args.strategy == "resize" else dataset.sizes
         return DataLoader(
             dataset,
-            batch_sampler=batch_sampler(args, sizes, shuffle),
+            batch_sampler=batch_sampler(args, sizes, training),
             collate_fn=plain_collate if args.plain else make_collate(args.strategy, args.size),
             num_workers=args.num_workers,
             pin_memory=run.pin_memory,
         )
 
     model = make_model(args.model, channels, len(classes))
-    train, validation = loader(splits.train, shuffle=True), loader(splits.validation)
+    train, validation = loader(splits.train, training=True), loader(splits.validation)
     setup = {name: getattr(args, name) for name in ("model", "strategy", "size", "max_side")}
-    task = Task(model, train, validation, losses, evaluate, view)
+    task = Task(model, train, validation, loss, evaluate, view, pieces=to_inputs)
     run.train(task, splits, setup | {"classes": classes, "channels": channels})
 
     [(commonest, _)] = Counter(image.label for image in splits.train).most_common(1)

@@ -10,11 +10,10 @@ from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler
 from examplekit.args import PredictArgs, parse_prediction
-from examplekit.batching import in_given_order
 from examplekit.errors import run_command
 from examplekit.run_folder import load_trained
 from image_variable_size.data import ImageDataset
-from image_variable_size.fixed import make_collate, to_inputs
+from image_variable_size.fixed import classify, make_collate
 from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model
@@ -47,11 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         dataset.sizes, batch_size=args.batch_size, budget=budget, shuffle=False
     )
     collate = make_collate(setup["strategy"], setup["size"])
-    best = []
-    for batch in DataLoader(dataset, batch_sampler=sampler, collate_fn=collate):
-        for images, sizes, _ in to_inputs(batch):
-            best += model(images.double(), sizes).argmax(1).tolist()
-    for index in in_given_order(sampler, best):
+    for index in classify(model, DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)):
         print(setup["classes"][index])
 
 

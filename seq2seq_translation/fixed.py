@@ -1,15 +1,15 @@
 """Train the translator on padded batches of sentences of similar length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from collatekit import Collate, Pad, Padded, to_device
+from collatekit import Collate, Pad, Padded
 from examplekit.args import TrainArgs, parse_training
-from examplekit.batching import batch_sampler, in_given_order
+from examplekit.batching import batch_sampler, per_sample
 from examplekit.errors import run_command
 from examplekit.loop import Task, View
 from examplekit.run import Run
@@ -50,21 +50,16 @@ def to_inputs(batch: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return source, batch["input_lengths"], target, batch["output_lengths"]  # from collate.py
 
 
-def losses(model: Translator, batch: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+def loss(model: Translator, batch: dict[str, Any]) -> tuple[Tensor, int]:
     source, source_lengths, target, target_lengths = to_inputs(batch)
     probabilities = model(source, source_lengths, target[:-1])  # each step predicts the next
     per_token = token_losses(probabilities, target[1:], target_lengths - 1)
-    yield per_token.sum(), len(per_token)
+    return per_token.sum(), len(per_token)
 
 
 def translate(model: Translator, loader: Any) -> list[str]:
     """The translations of a loader's sentences, in the dataset's order."""
-    device = model.output.weight.device
-    ids = []
-    for batch in loader:
-        source, lengths, _, _ = to_inputs(to_device(batch, device))
-        ids += model.translate(source, lengths)
-    ids = in_given_order(loader.batch_sampler, ids)
+    ids = per_sample(model, loader, lambda batch: model.translate(*to_inputs(batch)[:2]))
     return list(map(loader.dataset.vocabulary.decode, ids, loader.dataset.frame["English"]))
 
 
@@ -90,19 +85,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"read {args.data or 'synthetic pairs'}: {len(vocabulary.words):,} words in the vocabulary"
     )
 
-    def loader(pairs: list[Pair], shuffle: bool = False) -> DataLoader[Any]:
+    def loader(pairs: list[Pair], training: bool = False) -> DataLoader[Any]:
         dataset = TranslationDataset.from_pairs(pairs, vocabulary)
         return DataLoader(
             dataset,
-            batch_sampler=batch_sampler(args, dataset.sizes, shuffle, cost=sum),
+            batch_sampler=batch_sampler(args, dataset.sizes, training, cost=sum),
             collate_fn=Collater(pad_index=PAD) if args.plain else COLLATE,
             num_workers=args.num_workers,
             pin_memory=run.pin_memory,
         )
 
     model = Translator(len(vocabulary), FIRST_WORD)
-    train, validation = loader(splits.train, shuffle=True), loader(splits.validation)
-    task = Task(model, train, validation, losses, evaluate, view)
+    train, validation = loader(splits.train, training=True), loader(splits.validation)
+    task = Task(model, train, validation, loss, evaluate, view)
     run.train(task, splits, setup={"words": vocabulary.words})
 
     scores, overlap = closing_scores(translate(run.best_model(), loader(splits.test)), splits)

@@ -44,7 +44,7 @@ class Args(ReaderArgs):
     """Show what the reader makes of a file or folder: one JSON line per record."""
 
     path: tyro.conf.Positional[Path]
-    """Printed tuples, JSON Lines or svmlight, or a folder of splits."""
+    """Printed tuples, JSON Lines, svmlight, Parquet or Arrow, or a folder of splits."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,17 +1,17 @@
 """Train a regression model on sparse records, packed, grouped by size or padded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 
-from collatekit import Collate, Pack, Packed, Pad, Padded, Stack, to_device
+from collatekit import Collate, Pack, Packed, Pad, Padded, Stack
 from examplekit.args import TrainArgs, parse_training
-from examplekit.batching import batch_sampler
+from examplekit.batching import batch_sampler, per_sample
 from examplekit.errors import UserError, note, run_command
 from examplekit.loop import Task, View
 from examplekit.run import Run
@@ -21,7 +21,7 @@ from sparse_tuples.data import SparseDataset, known_ids
 from sparse_tuples.model import BagRegressor
 from sparse_tuples.readers import ReaderArgs, read_records
 from sparse_tuples.records import Record
-from sparse_tuples.same_size import SameSizeBatchSampler
+from sparse_tuples.same_size import same_size_sampler
 from sparse_tuples.scores import score
 from sparse_tuples.synthetic import synthetic_splits
 
@@ -63,18 +63,15 @@ def to_inputs(batch: Any) -> tuple[dict[str, Tensor], Tensor]:
     return inputs | {"scalars": torch.stack([count, span, entropy], dim=1)}, target
 
 
-def losses(model: BagRegressor, batch: Any) -> Iterator[tuple[Tensor, int]]:
+def loss(model: BagRegressor, batch: Any) -> tuple[Tensor, int]:
     inputs, target = to_inputs(batch)
-    yield model.losses(model(**inputs), target).sum(), len(target)
+    return model.losses(model(**inputs), target).sum(), len(target)
 
 
-def evaluate(model: BagRegressor, loader: DataLoader[Any]) -> dict[str, float]:
-    predictions, targets = [], []
-    for batch in loader:
-        inputs, target = to_inputs(batch)
-        predictions.append(model(**to_device(inputs, model.known_ids.device)).cpu())
-        targets.append(target)
-    return score(torch.cat(predictions), torch.cat(targets))
+def evaluate(model: BagRegressor, loader: Any) -> dict[str, float]:
+    predictions = per_sample(model, loader, lambda batch: model(**to_inputs(batch)[0]).tolist())
+    targets = Stack(torch.float32)([target for _, target in loader.dataset.records])
+    return score(torch.tensor(predictions), targets)
 
 
 def view(batch: Any) -> View:
@@ -95,30 +92,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"read {args.data or 'synthetic records'}: {len(ids):,} distinct ids, {targets} target(s)"
     )
 
-    def loader(records: list[Record], shuffle: bool = False) -> DataLoader[Any]:
+    def loader(records: list[Record], training: bool = False) -> DataLoader[Any]:
         dataset = SparseDataset(records)
-        sampler: Sampler[list[int]]
-        if args.strategy == "same-size":
-            sampler = SameSizeBatchSampler(
-                dataset.sizes, args.batch_size, args.budget, shuffle, args.seed
-            )
-        else:
-            sampler = batch_sampler(args, dataset.sizes, shuffle)
+        make_sampler = same_size_sampler if args.strategy == "same-size" else batch_sampler
         return DataLoader(
             dataset,
-            batch_sampler=sampler,
+            batch_sampler=make_sampler(args, dataset.sizes, training),
             collate_fn=plain_collate if args.plain else make_collate(args.strategy),
             num_workers=args.num_workers,
             pin_memory=run.pin_memory,
         )
 
-    train, validation = loader(splits.train, shuffle=True), loader(splits.validation)
+    train, validation = loader(splits.train, training=True), loader(splits.validation)
     inputs, target = to_inputs(make_collate("pack")(splits.train))
 
     def task(ids: Tensor) -> Task:
         model = BagRegressor(ids, targets)
         model.fit_scales(inputs["scalars"], target)
-        return Task(model, train, validation, losses, evaluate, view)
+        return Task(model, train, validation, loss, evaluate, view)
 
     # A model that knows no ids is the same model on the three scalars alone.
     with_ids, scalars_alone = task(ids), task(ids[:0])

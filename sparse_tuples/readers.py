@@ -1,4 +1,4 @@
-"""Read records from printed tuples, JSON Lines or svmlight. A bad record is refused, by line."""
+"""Read records from any of the formats. A bad record is refused, by file and line."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from examplekit.splits import read_splits
 from examplekit.text import read_text
 
 from .records import MAX_NESTING, Record, check_size, make_record, too_deep
+from .tables import is_table, read_table
 from .tuple_text import parse_tuples
 
 Placed = tuple[str, Record]  # "file:line", and the record there
@@ -44,18 +45,20 @@ def read_records(path: Path, args: ReaderArgs) -> dict[str, list[Record]]:
 
 def read_file(path: Path, args: ReaderArgs) -> list[Placed]:
     """Targets may be missing here, as they are in a file to predict from."""
-    text = read_text(path, args.encoding)
-    start = text[_skip(_COMMENTS, text, 0) :][:1000]
-    if path.suffix.casefold() in SVMLIGHT_SUFFIXES or re.match(r"[-+.\deE]+[ \t]+\w+:", start):
-        parse = parse_svmlight
-    elif re.match(r"\[?\s*{", start) or path.suffix.casefold() in (".jsonl", ".ndjson"):
-        parse = parse_json
-    else:
-        parse = parse_tuples
-    records = list(parse(text, path))
+    records = list(read_table(path) if is_table(path) else parse_text(path, args))
     if not records:
         raise UserError(f"{path} holds no records. Add some.")
     return records
+
+
+def parse_text(path: Path, args: ReaderArgs) -> Iterator[Placed]:
+    text = read_text(path, args.encoding)
+    start = text[_skip(_COMMENTS, text, 0) :][:1000]
+    if path.suffix.casefold() in SVMLIGHT_SUFFIXES or re.match(r"[-+.\deE]+[ \t]+\w+:", start):
+        return parse_svmlight(text, path)
+    if re.match(r"\[?\s*{", start) or path.suffix.casefold() in (".jsonl", ".ndjson"):
+        return parse_json(text, path)
+    return parse_tuples(text, path)
 
 
 def parse_json(text: str, path: Path) -> Iterator[Placed]:

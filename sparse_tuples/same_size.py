@@ -2,9 +2,15 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 from torch.utils.data import Sampler
+
+from collatekit.grouping import split_until
+from examplekit import ranks
+from examplekit.args import TrainArgs
+from examplekit.batching import share_out, too_few_for_ranks
 
 
 class SameSizeBatchSampler(Sampler[list[int]]):
@@ -15,8 +21,9 @@ class SameSizeBatchSampler(Sampler[list[int]]):
         sizes: Sequence[int],
         batch_size: int | None = None,
         budget: int | None = None,
-        shuffle: bool = True,
         seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
         groups = defaultdict(list)
         for index, size in enumerate(sizes):
@@ -25,18 +32,32 @@ class SameSizeBatchSampler(Sampler[list[int]]):
             (indices, batch_size or max(1, (budget or 0) // max(size, 1)))
             for size, indices in groups.items()
         ]
-        self.shuffle, self.seed, self.epoch = shuffle, seed, 0
+        self.seed, self.rank, self.world_size, self.epoch = seed, rank, world_size, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return sum(len(range(0, len(indices), step)) for indices, step in self.groups)
+        batches = sum(len(range(0, len(indices), step)) for indices, step in self.groups)
+        return -(-batches // self.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
         rng, batches = random.Random(f"{self.seed} {self.epoch}"), []
         self.epoch += 1
         for indices, step in self.groups:
-            order = rng.sample(indices, len(indices)) if self.shuffle else indices
+            order = np.array(rng.sample(indices, len(indices)))
             batches += [order[start : start + step] for start in range(0, len(order), step)]
-        yield from rng.sample(batches, len(batches)) if self.shuffle else batches
+        batches = split_until(batches, len(self) * self.world_size)  # equal steps on every rank
+        for batch in rng.sample(batches, len(batches))[self.rank :: self.world_size]:
+            yield batch.tolist()
+
+
+def same_size_sampler(args: TrainArgs, sizes: Sequence[int], training: bool) -> Iterable[list[int]]:
+    """This rank's batches."""
+    limits = sizes, args.batch_size, args.budget, args.seed
+    if not training:
+        return share_out(SameSizeBatchSampler(*limits))
+    sampler = SameSizeBatchSampler(*limits, ranks.rank(), ranks.count())
+    if len(sampler) * ranks.count() > len(sizes):
+        raise too_few_for_ranks(len(sizes))
+    return sampler

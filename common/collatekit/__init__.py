@@ -9,9 +9,11 @@ from .invariance import InvarianceReport, check_invariance
 from .masking import UnsupportedOperation, masked
 from .rules import Keep, Pack, Pad, Resize, Stack
 from .sampler import BucketBatchSampler
+from .stream import BucketStream
 
 __all__ = [
     "BucketBatchSampler",
+    "BucketStream",
     "Collate",
     "CollateError",
     "Diagnosis",

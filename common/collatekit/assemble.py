@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 _SHARE_FROM_BYTES = 2**16  # below this, the copy into shared memory costs less than the detour
-_SCATTER_UP_TO = 2048  # elements per sample; above this, a copy per sample is faster
+SCATTER_UP_TO = 2048  # elements per sample; above this, a copy per sample is faster
 _NUMPY_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.float32, torch.float64),
@@ -57,8 +57,8 @@ def pad_by_copy(tensors: list[Tensor], shape: Sequence[int], value: complex, sid
     return out
 
 
-def suits_scatter(shape: Sequence[int]) -> bool:
-    return math.prod(shape[1:]) <= _SCATTER_UP_TO
+def suits_scatter(tensors: list[Tensor]) -> bool:
+    return sum(map(Tensor.numel, tensors)) <= SCATTER_UP_TO * len(tensors)
 
 
 def pad_by_scatter(
@@ -67,8 +67,16 @@ def pad_by_scatter(
     """The fast way for short sequences: one masked assignment of the samples joined on dim 0."""
     if joined.requires_grad or not joined.is_cpu or joined.dtype not in _NUMPY_DTYPES:
         return pad_by_copy(list(joined.split(lengths.tolist())), shape, value, side)
-    steps = np.arange(shape[1])
-    mask = (steps if side == "right" else steps[::-1]) < lengths[:, None]  # [B, L]
-    out = _full(shape, value, [joined])
-    out.numpy()[mask] = joined.numpy()
-    return out
+    shared, numbers = _shared(shape, [joined]), joined.numpy()
+    out = np.empty(shape, numbers.dtype) if shared is None else shared.numpy()
+    out.fill(value)
+    out[length_mask(lengths, shape[1], side)] = numbers
+    return torch.from_numpy(out) if shared is None else shared
+
+
+def length_mask(lengths: np.ndarray, width: int, side: str) -> np.ndarray:
+    """[B, width], True on real positions."""
+    # Narrow integers compare several times faster.
+    dtype = np.int16 if width < 2**15 else np.int64
+    steps = np.arange(width, dtype=dtype)
+    return (steps if side == "right" else steps[::-1]) < lengths.astype(dtype)[:, None]

@@ -5,13 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from .columns import Columns
 from .convert import NUMBERS, describe, is_numeric
 from .errors import CollateError, Place
 from .limits import MAX_DEPTH, check_nesting, too_deep
 from .paths import Route, distribute
 from .records import Kept, fields_of, is_namedtuple, rebuild, record_kind
 from .rules.base import AnyRule, Rule, apply_rule, check_rule
-from .rules.stack import Keep, stack_values
+from .rules.stack import Keep, Stack, stack_values
+
+_STACK = Stack()
 
 
 class Collate(Rule[Any]):
@@ -43,6 +46,8 @@ class Collate(Rule[Any]):
                 "Fix: give the DataLoader a batch_size or a batch_sampler; with batch_size=None "
                 "it passes single samples."
             )
+        if isinstance(values, Columns) and len(values) and all(r.rest for r in self._routes):
+            return _collate_columns(values, self._routes)
         samples = list(values)
         if not samples and not self.skip_none:
             raise CollateError("Collate got no samples.\nFix: have the sampler skip empty batches.")
@@ -55,14 +60,13 @@ class Collate(Rule[Any]):
                 return None
             values, name = [values[i] for i in positions], place.name
             place = Place(place.path, lambda i: name(positions[i]))
-        elif not isinstance(self.rules, Keep):
-            for position, sample in enumerate(values):
-                if sample is None:
-                    raise place.error(
-                        f"{place.name(position)} is None.",
-                        "to drop such samples, use Collate(skip_none=True).",
-                        cause="__getitem__ returned None, or has a path with no return.",
-                    )
+        elif type(None) in set(map(type, values)) and not isinstance(self.rules, Keep):
+            position = next(i for i, sample in enumerate(values) if sample is None)
+            raise place.error(
+                f"{place.name(position)} is None.",
+                "to drop such samples, use Collate(skip_none=True).",
+                cause="__getitem__ returned None, or has a path with no return.",
+            )
         if not values:  # Pack(Collate()) on a batch whose lists are all empty
             return _without_samples(self._routes, place)
         return _collate(values, self._routes, place, is_sample=True)
@@ -122,6 +126,20 @@ def _collate_records(values: list[Any], routes: list[Route], place: Place, same_
     for key, column in zip(keys, columns, strict=True):
         fields[key] = _collate(column, onward[key], place.child(key))
     return fields if isinstance(first, Mapping) and not same_type else rebuild(first, fields)
+
+
+def _collate_columns(columns: Columns, routes: list[Route]) -> dict[str, Any]:
+    fields = {}
+    for name, onward in distribute(routes, columns.names, False, Place()).items():
+        place, batch = Place((name,)), None
+        rule = onward[0].rule if len(onward) == 1 and not onward[0].rest else None
+        rule = rule if onward else _STACK
+        if isinstance(rule, Rule) and (flat := columns.flat(str(name))):
+            batch = rule.collate_flat(flat, place)
+        fields[str(name)] = (
+            _collate(columns.values(str(name)), onward, place) if batch is None else batch
+        )
+    return fields
 
 
 def _fields(values: list[Any], place: Place) -> list[dict[Any, Any]]:

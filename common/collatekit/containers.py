@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .assemble import length_mask
 from .errors import CollateError
 
 Device = torch.device | str | int
@@ -44,6 +45,9 @@ class Padded:
     def mask(self) -> Tensor:
         """[B, *padded dims], True on real positions."""
         axes = self._axes
+        if len(axes) == 1 and _suits_numpy(self.data, self.sizes):
+            lengths, width = self.sizes.numpy()[:, 0], self.data.shape[axes[0]]
+            return torch.from_numpy(length_mask(lengths, width, self.side))
         return self._mask([0, *sorted(axes)])
 
     @property
@@ -225,6 +229,17 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed(values={_summary(self.values)}, samples={len(self)}, dim={self.dim})"
+
+
+def _suits_numpy(data: Tensor, sizes: Tensor) -> bool:
+    """NumPy has less overhead per call, but a compiler or a tracer can't follow it."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    ):
+        return False
+    return type(sizes) is Tensor and data.is_cpu and sizes.is_cpu
 
 
 def _summary(value: Any) -> str:

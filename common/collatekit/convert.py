@@ -1,6 +1,9 @@
 """Turn a field's values (tensors, arrays, lists, numbers, images) into tensors of one dtype."""
 
 import array
+import functools
+import operator
+import struct
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain
@@ -10,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .columns import Flat
 from .dtypes import first_lost, promote
 from .errors import CollateError, Place
 from .limits import MAX_LIST_DIMS, check_nesting, too_deep
@@ -61,25 +65,47 @@ def to_tensors(values: Sequence[Any], dtype: torch.dtype | None, place: Place) -
     return [_cast(tensor, target, place, position) for position, (tensor, _) in enumerate(exact)]
 
 
-def flat_numbers(numbers: Sequence[Any], dtype: torch.dtype | None) -> Tensor | None:
-    """The fast path: Python numbers in one conversion. None means "take the slow path"."""
-    types = set(map(type, numbers))
-    if types not in ({int}, {float}, {bool}):
+def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
+    """The fast path: what these Python numbers become. None means "take the slow path"."""
+    if len(numbers) == 0 or numbers.dtype == np.uint64:
         return None
-    python_type = types.pop()
-    try:
-        tensor = torch.from_numpy(np.fromiter(numbers, _EXACT[python_type], len(numbers)))
-    except OverflowError:
-        return None
-    cast = tensor.to(dtype or _python_dtype(python_type))
+    python_type = {"b": bool, "f": float}.get(numbers.dtype.kind, int)
+    dtype = dtype or _python_dtype(python_type)
+    if (
+        python_type is float and dtype == torch.float32
+    ):  # the usual case, checked by the cast itself
+        try:
+            with np.errstate(over="raise"):
+                return torch.from_numpy(numbers.astype(np.float32))
+        except FloatingPointError:
+            return None
+    tensor = torch.from_numpy(numbers.astype(_EXACT[python_type], copy=not numbers.flags.writeable))
+    cast = tensor.to(dtype)
     return cast if cast is tensor or first_lost(tensor, cast) is None else None
 
 
-def join_lists(values: list[Any], dtype: torch.dtype | None) -> Tensor | None:
-    """Flat lists of Python numbers, joined in one conversion. None for anything else."""
-    if set(map(type, values)) != {list}:
+def flatten(values: list[Any]) -> Flat | None:
+    """Python numbers of one type, or flat lists of them, in one conversion. Else None."""
+    numbers, lengths = values, None
+    if type(values[0]) is list:
+        if set(map(type, values)) != {list}:
+            return None
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        numbers = functools.reduce(operator.iadd, values, [])
+    python_type = type(numbers[0]) if numbers else None
+    if python_type not in (int, float, bool):
         return None
-    return flat_numbers(list(chain.from_iterable(values)), dtype)
+    try:
+        if python_type is int:  # this refuses floats by itself, which saves a pass over the types
+            packed = bytearray(struct.pack(f"{len(numbers)}q", *numbers))
+            whole = np.frombuffer(packed, np.int64)
+            # A NumPy or torch integer among them shows in the type of their sum.
+            return Flat(whole, lengths) if type(sum(numbers)) is int else None
+        if set(map(type, numbers)) == {python_type}:
+            return Flat(np.array(numbers, _EXACT[python_type]), lengths)
+    except (struct.error, TypeError, OverflowError):
+        pass
+    return None
 
 
 def _python_dtype(python_type: type) -> torch.dtype:

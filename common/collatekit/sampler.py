@@ -44,12 +44,12 @@ class BucketBatchSampler(Sampler[list[int]]):
         if batch_size is None and budget is None:
             raise ValueError("BucketBatchSampler needs a batch_size, a budget, or both.")
         if batch_size is not None:
-            _check_integer("batch_size", batch_size, 1)
+            check_integer("batch_size", batch_size, 1)
         if budget is not None and not (isinstance(budget, numbers.Real) and 0 < budget < math.inf):
             raise ValueError(f"budget must be a positive number, not {budget!r}.")
-        _check_integer("seed", seed, -math.inf)
-        _check_integer("world_size", world_size, 1)
-        _check_integer("rank", rank, 0)
+        check_integer("seed", seed, -math.inf)
+        check_integer("world_size", world_size, 1)
+        check_integer("rank", rank, 0)
         if rank >= world_size:
             raise ValueError(f"rank must be below world_size={world_size}, not {rank}.")
 
@@ -85,9 +85,14 @@ class BucketBatchSampler(Sampler[list[int]]):
         if self._epoch == epoch and self._used:
             self._epoch, self._position, self._used = epoch + 1, 0, False
 
+    @property
+    def sampler(self) -> "BucketBatchSampler":
+        """Itself. Lightning and Accelerate call `set_epoch` on `batch_sampler.sampler`."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A position just loaded for the same epoch is kept."""
-        _check_integer("epoch", epoch, 0)
+        check_integer("epoch", epoch, 0)
         if self._used or epoch != self._epoch:
             self._epoch, self._position, self._used = int(epoch), 0, False
 
@@ -170,7 +175,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         keys = sizes = self._sizes.take(rest, axis=1)
         if rng is not None and len(rest):
             typical = self._capacity(tuple(np.median(sizes, axis=1).tolist()))
-            keys = jitter(sizes, max(typical / 2, 1.5), rng)
+            keys = jitter(sizes, max(typical / 4, 1.5), rng)
         return [*alone[:, None], *(rest[g] for g in group(sizes, keys, self._capacity, rng))]
 
     def _plan(self, epoch: int) -> Groups:
@@ -212,7 +217,7 @@ def _as_columns(sizes: Any) -> np.ndarray:
     return np.array(columns, np.float64 if array.dtype.kind == "f" else np.int64, order="C")
 
 
-def _check_integer(name: str, value: object, minimum: float) -> None:
+def check_integer(name: str, value: object, minimum: float) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         bound = f" from {minimum} up" if minimum > -math.inf else ""
         raise ValueError(f"{name} must be an integer{bound}, not {value!r}.")

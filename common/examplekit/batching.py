@@ -1,12 +1,16 @@
-"""The samplers that the flags ask for, and predictions put back in the order given."""
+"""The samplers that the flags ask for, and results put back in the order given."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from collatekit import BucketBatchSampler
+from torch import nn
 
+from collatekit import BucketBatchSampler, to_device
+
+from . import ranks
 from .args import TrainArgs
+from .errors import UserError
 
 Result = TypeVar("Result")
 
@@ -14,20 +18,43 @@ Result = TypeVar("Result")
 def batch_sampler(
     args: TrainArgs,
     sizes: Sequence[Any],
-    shuffle: bool,
+    training: bool,
     cost: Callable[[Sequence[float]], float] = math.prod,
-) -> BucketBatchSampler:
-    return BucketBatchSampler(
-        [1] * len(sizes) if args.no_bucket else sizes,  # equal sizes are grouped at random
-        batch_size=args.batch_size,
-        budget=args.budget,
-        cost=cost,
-        shuffle=shuffle,
-        seed=args.seed,
+) -> Iterable[list[int]]:
+    """This rank's batches."""
+    shares = {"rank": ranks.rank(), "world_size": ranks.count()} if training else {}
+    try:
+        sampler = BucketBatchSampler(
+            [1] * len(sizes) if args.no_bucket else sizes,  # equal sizes are grouped at random
+            batch_size=args.batch_size,
+            budget=args.budget,
+            cost=cost,
+            shuffle=training,
+            seed=args.seed,
+            **shares,  # type: ignore[arg-type]
+        )
+    except ValueError:
+        raise too_few_for_ranks(len(sizes)) from None
+    return sampler if training else share_out(sampler)
+
+
+def share_out(batches: Iterable[list[int]]) -> list[list[int]]:
+    """For evaluation, where ranks don't wait for each other and so needn't take equal steps."""
+    return list(batches)[ranks.rank() :: ranks.count()]
+
+
+def too_few_for_ranks(samples: int) -> UserError:
+    return UserError(
+        f"{samples} training samples can't be split so that {ranks.count()} processes take the "
+        "same number of steps. Use fewer processes, or a larger --batch-size or --budget."
     )
 
 
-def in_given_order(batches: Iterable[list[int]], results: Iterable[Result]) -> list[Result]:
-    """Undo the sampler's grouping: `results` came in the order of the indices in `batches`."""
-    by_index = dict(zip((index for batch in batches for index in batch), results, strict=True))
-    return [by_index[index] for index in range(len(by_index))]
+def per_sample(model: nn.Module, loader: Any, run: Callable[[Any], list[Result]]) -> list[Result]:
+    """What `run(batch)` gives for each sample, once, from all ranks, in the dataset's order."""
+    device = next(model.parameters()).device
+    results = [result for batch in loader for result in run(to_device(batch, device))]
+    indices = [index for batch in loader.batch_sampler for index in batch]
+    shares = ranks.gather(list(zip(indices, results, strict=True)))
+    by_index = dict(pair for share in shares for pair in share)
+    return [by_index[index] for index in range(len(loader.dataset))]

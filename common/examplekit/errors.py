@@ -10,7 +10,8 @@ class UserError(Exception):
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # under torchrun, once per machine
+        print(message, file=sys.stderr)
 
 
 def shorten(value: object, limit: int = 60) -> str:

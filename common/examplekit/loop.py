@@ -5,17 +5,21 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from collatekit import Packed, Padded, to_device
 
+from . import ranks
 from .errors import UserError
 
 Metrics = dict[str, float]
@@ -32,12 +36,25 @@ class Task:
     model: nn.Module
     train: DataLoader[Any]
     validation: DataLoader[Any]
-    # Yields (summed loss, number of terms) for a batch: once, or once per piece of it.
-    losses: Callable[[Any, Any], Iterator[tuple[Tensor, int]]]
+    # The loss summed over a batch's real targets, and their number.
+    loss: Callable[[Any, Any], tuple[Tensor, int]]
     # The first metric picks the best epoch, and higher is better.
     evaluate: Callable[[Any, DataLoader[Any]], Metrics]
     # A batch's variable-size fields, for the share of padding and for batch.png.
     view: Callable[[Any], View]
+    # What `loss` is called on, if not the whole batch. The pieces' gradients are added up.
+    pieces: Callable[[Any], list[Any]] = lambda batch: [batch]
+
+
+class _WithLoss(nn.Module):
+    """DistributedDataParallel wraps this, so that a task's `loss` gets the bare model."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self.loss = task.model, task.loss
+
+    def forward(self, piece: Any) -> tuple[Tensor, int]:
+        return self.loss(self.model, piece)
 
 
 @dataclass
@@ -72,20 +89,27 @@ class Training:
             fused=device.type in ("cpu", "cuda"),
         )
         self.progress = Progress()
+        self._loss: Any = _WithLoss(task)
+        if ranks.count() > 1:  # BatchNorm's statistics stay per rank until the epoch ends
+            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
 
     def run_epoch(self, label: str, on_step: Callable[[int, float], None] | None = None) -> None:
         progress, loader = self.progress, self.task.train
         epoch = len(progress.history)
-        # An epoch depends on the seed and its number alone, not on what ran before it.
-        seed_torch(self.seed, epoch)
+        # An epoch depends on the seed, its number and the rank, not on what ran before it.
+        seed_torch(self.seed, epoch, ranks.rank())
         sampler: Any = loader.batch_sampler
         sampler.set_epoch(epoch)
 
         self.model.train()
         total, terms, started = 0.0, 0, time.perf_counter()
-        with tqdm(total=len(loader), desc=label, unit="batch", mininterval=0.5) as bar:
+        counts = Counter[str]()
+        quiet = ranks.rank() > 0
+        with tqdm(
+            total=len(loader), desc=label, unit="batch", mininterval=0.5, disable=quiet
+        ) as bar:
             for batch in loader:
-                self._count(self.task.view(batch))
+                counts.update(_count(self.task.view(batch)))
                 loss, count = self._step(to_device(batch, self.device, non_blocking=True))
                 total, terms = total + loss, terms + count
                 if on_step:
@@ -93,6 +117,11 @@ class Training:
                 bar.set_postfix(loss=f"{total / terms:.4f}", refresh=False)
                 bar.update()
             progress.seconds += time.perf_counter() - started
+            counts = sum(ranks.gather(counts), Counter())
+            progress.samples += counts["samples"]
+            progress.real_positions += counts["real"]
+            progress.all_positions += counts["all"]
+            ranks.copy_from_first([*self.model.buffers(), *self.average.buffers()])
             metrics = self.evaluate(self.task.validation)
             name, score = next(iter(metrics.items()))
             bar.set_postfix({"loss": f"{total / terms:.4f}", f"val {name}": f"{score:.3f}"})
@@ -108,14 +137,21 @@ class Training:
     def _step(self, batch: Any) -> tuple[float, int]:
         self.optimizer.zero_grad()
         total, terms = 0.0, 0
-        for loss, count in self.task.losses(self.model, batch):
-            loss.backward()  # gradients add up over the pieces
+        pieces = self.task.pieces(batch)
+        for left, piece in zip(reversed(range(len(pieces))), pieces, strict=True):
+            # Ranks hold different numbers of pieces, so they exchange gradients on the last only.
+            with self._loss.no_sync() if left and ranks.count() > 1 else nullcontext():
+                loss, count = self._loss(piece)
+                loss.backward()
             total, terms = total + loss.item(), terms + count
+        total, all_terms = ranks.add_up([total, terms], self.device)
+        terms = int(all_terms)
         if terms == 0:
             raise UserError("A batch holds no targets, so it has no loss. Check the labels.")
         for parameter in self.model.parameters():
             if parameter.grad is not None:
-                parameter.grad /= terms  # the mean over real targets, however the batch was cut
+                # The mean over all ranks' real targets. DDP has divided by the ranks already.
+                parameter.grad /= terms / ranks.count()
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=1.0)
         self._require_finite("loss", total)
         self._require_finite("gradient of the loss", norm.item())
@@ -155,13 +191,6 @@ class Training:
         self.optimizer.load_state_dict(state.pop("optimizer"))
         self.progress = Progress(**state)
 
-    def _count(self, view: View) -> None:
-        self.progress.samples += len(next(iter(view.values())))
-        for part in view.values():
-            if isinstance(part, Padded):
-                self.progress.real_positions += int(part.sizes.prod(1).sum())
-                self.progress.all_positions += part.mask.numel()
-
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
             raise UserError(
@@ -169,6 +198,15 @@ class Training:
                 "stopped, and the last checkpoint is kept. A value that isn't finite usually "
                 f"means that --lr {self.lr:g} is too high, or that the data holds extreme values."
             )
+
+
+def _count(view: View) -> dict[str, int]:
+    padded = [part for part in view.values() if isinstance(part, Padded)]
+    return {
+        "samples": len(next(iter(view.values()))),
+        "real": sum(int(part.sizes.prod(1).sum()) for part in padded),
+        "all": sum(part.mask.numel() for part in padded),
+    }
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:

@@ -1,11 +1,12 @@
 """A whole run around the loop: resuming, checkpoints, plots, wandb and the closing table."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from . import plots, run_folder
+from . import plots, ranks, run_folder
 from .args import TrainArgs, choose_device, flag
 from .errors import UserError, note
 from .files import write_atomically
@@ -23,7 +24,8 @@ class Run:
         run_folder.check_folder(args.out, args.resume, args.overwrite)
         self.args = args
         self.epochs = args.epochs or default_epochs
-        self.device = choose_device(args.device)
+        self.device = ranks.join(choose_device(args.device))
+        self.writes = ranks.rank() == 0
         self.pin_memory = self.device.type == "cuda"
         seed_torch(args.seed)
 
@@ -38,23 +40,42 @@ class Run:
             "args": flags,
             "data": splits.fingerprint(),
             "setup": setup,
+            "processes": ranks.count(),
         }
-        self.folder = folder = run_folder.create_folder(args.out, args.example, args.overwrite)
+        # Every rank has checked the folder by now, and reads its checkpoint before any is written.
+        if len(set(ranks.gather(header["data"]))) > 1:
+            raise UserError(
+                "The processes read different data. Give every machine the same --data."
+            )
+        made = (
+            run_folder.create_folder(args.out, args.example, args.overwrite)
+            if self.writes
+            else Path()
+        )
+        self.folder = folder = ranks.gather(made)[0]
         if args.resume:
             self._restore(header)
+        if len(set(ranks.gather(training.progress.steps))) > 1:
+            raise UserError(
+                f"The machines found different checkpoints. Let them all share {folder}."
+            )
         counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
-        print(f"samples: {counts}\ntraining on {self.device}, into {folder}", flush=True)
+        devices = (
+            f"{self.device.type} in {ranks.count()} processes" if ranks.count() > 1 else self.device
+        )
+        print(f"samples: {counts}\ntraining on {devices}, into {folder}", flush=True)
 
         def save() -> None:
-            run_folder.save_checkpoint(folder, header | {"training": training.state_dict()})
+            if self.writes:
+                run_folder.save_checkpoint(folder, header | {"training": training.state_dict()})
+                (folder / "metrics.json").unlink(missing_ok=True)  # it would describe fewer epochs
+                run_folder.write_history(folder, training.progress.history)
 
         save()
-        (folder / "metrics.json").unlink(missing_ok=True)  # it would describe fewer epochs
-        self.tracker = Tracker(args.wandb, args.example, folder, flags)
+        self.tracker = Tracker(args.wandb and self.writes, args.example, folder, flags)
         for epoch in range(len(training.progress.history), self.epochs):
             training.run_epoch(f"epoch {epoch + 1}/{self.epochs}", self.tracker.log_loss)
             save()
-            run_folder.write_history(folder, training.progress.history)
             self.tracker.log(training.progress.history[-1], training.progress.steps)
 
     def train_aside(self, label: str, task: Task, test: DataLoader[Any]) -> Metrics:
@@ -72,6 +93,9 @@ class Run:
 
     def finish(self, scores: dict[str, Metrics], baseline: str, **extra: Any) -> None:
         """Save and print the rows of `scores`. `baseline` says what the row "baseline" is."""
+        ranks.leave()
+        if not self.writes:
+            return
         progress, task, folder = self.training.progress, self.training.task, self.folder
         speed = progress.samples / progress.seconds
         padding = (
@@ -80,7 +104,6 @@ class Run:
         summary = {"samples": self.counts, "samples_per_second": speed, "padding_fraction": padding}
         summary |= {"best_epoch": progress.best_epoch, **extra}
 
-        run_folder.write_history(folder, progress.history)
         plots.plot_curves(progress.history, progress.best_epoch, folder / "curves.png")
         plots.plot_batch(task.view(_last_batch(task.train)), folder / "batch.png")
         content = {"version": run_folder.FORMAT_VERSION, **scores, **summary}
@@ -113,6 +136,8 @@ class Run:
                 f"The data differs from what the run in {self.folder} was trained on. Give the "
                 "same --data, or start a new run."
             )
+        if saved["processes"] != header["processes"]:
+            note(f"the run had {saved['processes']} process(es) so far, so its batches change here")
         done = len(saved["training"]["history"])
         if done > self.epochs:
             raise UserError(f"The run in {self.folder} has {done} epochs already. Raise --epochs.")

@@ -93,6 +93,8 @@ def load_trained(folder: Path, example: str) -> tuple[dict[str, Any], dict[str, 
 
 
 def write_history(folder: Path, history: list[dict[str, float]]) -> None:
+    if not history:
+        return
     text = io.StringIO()
     writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
     writer.writeheader()

@@ -3,35 +3,36 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from collatekit import BucketBatchSampler, Pad
+from collatekit import BucketBatchSampler, Pad, Padded
 from examplekit.errors import UserError
 from examplekit.loop import Task, Training
 
 LENGTHS = [1, 3, 2, 2]
 
 
-def whole(model, batch):
-    yield model(batch.to_packed().values).square().sum(), int(batch.lengths.sum())
+def squares(model, rows):
+    return model(rows).square().sum(), len(rows)
 
 
-def in_pieces(model, batch):
-    for sample in batch.unbind():
-        yield model(sample).square().sum(), len(sample)
+def whole(batch):
+    return [batch.to_packed().values]
 
 
-def training(losses=whole, scores=(0.0,) * 9):
+def training(loss=squares, pieces=whole, scores=(0.0,) * 9):
     torch.manual_seed(0)
     scores, samples = iter(scores), [torch.rand(n, 1) / 4 for n in LENGTHS]
     sampler = BucketBatchSampler(LENGTHS, batch_size=4)
     loader = DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
     model = nn.Linear(1, 1, bias=False)
-    task = Task(model, loader, loader, losses, lambda *_: {"s": next(scores)}, lambda b: {"x": b})
+    task = Task(
+        model, loader, loader, loss, lambda *_: {"s": next(scores)}, lambda b: {"x": b}, pieces
+    )
     return Training(task, lr=1.0, seed=0, device=torch.device("cpu"))
 
 
-@pytest.mark.parametrize("losses", [whole, in_pieces])
-def test_the_loss_is_the_mean_over_real_targets_however_the_batch_is_cut(losses):
-    run = training(losses)
+@pytest.mark.parametrize("pieces", [whole, Padded.unbind])
+def test_the_loss_is_the_mean_over_real_targets_however_the_batch_is_cut(pieces):
+    run = training(pieces=pieces)
     expected = run.model(torch.cat(run.task.train.dataset)).square().mean()
     [gradient] = torch.autograd.grad(expected, run.model.weight)
     run.run_epoch("")
@@ -58,7 +59,7 @@ def test_the_best_epoch_is_picked_on_validation():
     ],
 )
 def test_a_step_that_would_spoil_the_weights_stops_the_run(loss, count, words):
-    run = training(lambda model, _: [(loss(model.weight.sum()), count)])
+    run = training(lambda model, _: (loss(model.weight.sum()), count))
     before = run.model.weight.item()
     with pytest.raises(UserError, match=words):
         run.run_epoch("")

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from collatekit import check_invariance
 from image_variable_size import broken
 from image_variable_size.collate import collate
-from image_variable_size.fixed import losses, make_collate, to_inputs
+from image_variable_size.fixed import loss, make_collate, to_inputs
 from image_variable_size.model import MaskedConvNet, MaskedGroupNorm, average_to_grid, pixel_mask
 from image_variable_size.stock import make_model
 from tests.helpers import TOLERANCE, assert_batch_invariant, run_pasted
@@ -91,8 +91,8 @@ def test_one_image_at_a_time_adds_up_to_the_padded_batchs_gradient():
     model, images, gradients = unusual_model(), samples(), []
     for strategy in ("pad", "per-sample"):
         model.zero_grad()
-        for loss, _ in losses(model, make_collate(strategy, 0)(images)):
-            loss.backward()
+        for piece in to_inputs(make_collate(strategy, 0)(images)):
+            loss(model, piece)[0].backward()
         gradients.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*gradients, **TOLERANCE)
 

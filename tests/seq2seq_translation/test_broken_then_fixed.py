@@ -10,7 +10,7 @@ from collatekit import check_invariance
 from seq2seq_translation import broken
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
-from seq2seq_translation.fixed import COLLATE, losses, to_inputs
+from seq2seq_translation.fixed import COLLATE, loss, to_inputs
 from seq2seq_translation.model import END, PAD, Translator, token_losses
 from seq2seq_translation.synthetic import synthetic_splits
 from seq2seq_translation.vocab import Vocabulary
@@ -93,8 +93,8 @@ def test_a_sentence_gives_the_same_in_a_batch_as_alone(training, pad_index):
 
 def test_the_loss_of_a_batch_is_the_sum_of_its_sentences_losses():
     model, pairs = small_model(), samples()
-    [(together, count)] = losses(model, COLLATE(pairs))
-    alone = sum(next(losses(model, COLLATE([pair])))[0] for pair in pairs)
+    together, count = loss(model, COLLATE(pairs))
+    alone = sum(loss(model, COLLATE([pair]))[0] for pair in pairs)
     assert count == 5 + 1 + 10 + 2
     assert_batch_invariant(model, [together], [alone])
 
@@ -166,7 +166,7 @@ def test_check_invariance_names_the_layer_that_reads_the_padding(layer, use):
 def test_check_invariance_passes_the_fixed_model(collate):
     def forward(model, batch):
         source, lengths, target, _ = to_inputs(batch)
-        outputs = {"words": model(source, lengths, target), "loss": next(losses(model, batch))[0]}
+        outputs = {"words": model(source, lengths, target), "loss": loss(model, batch)[0]}
         return outputs | {"translations": model.translate(source, lengths)}
 
     report = check_invariance(Translator(30, size=8), samples(), collate, forward=forward)

@@ -2,6 +2,8 @@ import json
 import math
 
 import numpy as np
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 from examplekit.errors import UserError
@@ -128,3 +130,18 @@ def test_the_six_records_train_and_predict_with_no_nan(tmp_path, capsys, strateg
 )
 def test_real_records_are_read_whole(real_data, name, counts):
     assert [len(split) for split in read_records(real_data / name, ReaderArgs()).values()] == counts
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.ARROW"])
+def test_tables_give_the_same_tuple_and_name_a_bad_row(tmp_path, name):
+    write = pyarrow.parquet.write_table if name == "a.parquet" else pyarrow.feather.write_feather
+    columns = {"Target": [2, 1], "note": ["a", "b"], "weights": [[1, 3], []], "ids": [[3, 8], []]}
+    write(pyarrow.table(columns), tmp_path / name)
+    (features, target), _ = read_records(tmp_path / name, ReaderArgs())["train"]
+    assert (features[:3], features[4].tolist(), target.tolist()) == ((2, 8, [3, 8]), [1, 3], [2])
+    write(pyarrow.table(columns | {"ids": [[3, 8], None]}), tmp_path / name)
+    with pytest.raises(UserError, match="row 2: ids is None"):
+        read_records(tmp_path / name, ReaderArgs())
+    write(pyarrow.table({"ids": [[1]]}), tmp_path / name)
+    with pytest.raises(UserError, match="one column called weights"):
+        read_records(tmp_path / name, ReaderArgs())

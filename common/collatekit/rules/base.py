@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from ..columns import Flat
 from ..convert import describe, to_tensors
 from ..errors import CollateError, Place
 from ..records import Kept
@@ -26,6 +27,10 @@ class Rule(ABC, Generic[Result]):
 
     @abstractmethod
     def collate(self, values: list[Any], place: Place) -> Result: ...
+
+    def collate_flat(self, flat: Flat, place: Place) -> Result | None:
+        """The same result from numbers that are joined already, or None to leave it to collate."""
+        return None
 
     def __repr__(self) -> str:
         """The call that makes this rule, without the arguments left at their defaults."""

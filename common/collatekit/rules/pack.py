@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import assemble
+from ..columns import Flat
 from ..containers import Packed
-from ..convert import SEQUENCES, describe, join_lists
+from ..convert import SEQUENCES, describe, flatten, from_flat
 from ..errors import Place
 from ..shapes import align
 from .base import AnyRule, Rule, apply_rule, check_rule, dense_tensors, require, require_dtype
@@ -44,14 +45,20 @@ class Pack(Rule[Packed]):
     def collate(self, values: list[Any], place: Place) -> Packed:
         if self.each is not None:
             return self._collate_items(self.each, values, place)
-        joined = join_lists(values, self.dtype) if self.dim in (0, -1) else None
-        if joined is not None:
-            return Packed(joined, _offsets(list(map(len, values))), self.dim)
+        flat = flatten(values) if values else None
+        if flat and (fast := self.collate_flat(flat, place)) is not None:
+            return fast
         tensors = dense_tensors(values or [[]], self.dtype, self, place)
         tensors = align(tensors, (self.dim,), self, place)
         lengths = [tensor.shape[self.dim] for tensor in tensors]
         joined = assemble.concatenate(tensors, self.dim, sum(lengths))
         return Packed(joined, _offsets(lengths[: len(values)]), self.dim)
+
+    def collate_flat(self, flat: Flat, place: Place) -> Packed | None:
+        if flat.lengths is None or self.each is not None or self.dim not in (0, -1):
+            return None
+        joined = from_flat(flat.numbers, self.dtype)
+        return None if joined is None else Packed(joined, _offsets(flat.lengths), self.dim)
 
     def _collate_items(self, each: AnyRule, values: list[Any], place: Place) -> Packed:
         for position, value in enumerate(values):
@@ -71,5 +78,7 @@ class Pack(Rule[Packed]):
         return Packed(apply_rule(each, items, Place(place.path, item_name)), _offsets(lengths))
 
 
-def _offsets(lengths: list[int]) -> Tensor:
-    return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int64))
+def _offsets(lengths: list[int] | np.ndarray) -> Tensor:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return torch.from_numpy(offsets)

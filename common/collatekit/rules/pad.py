@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from .. import assemble
+from ..columns import Flat
 from ..containers import Padded
-from ..convert import join_lists
+from ..convert import flatten, from_flat
 from ..dtypes import can_hold
 from ..errors import Place
 from ..limits import MAX_PADDED_BYTES, MAX_PADDED_RATIO
 from ..shapes import align
 from .base import Rule, dense_tensors, integers, require, require_dtype, spread
+
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,23 +63,54 @@ class Pad(Rule[Padded]):
             data = empty.new_empty(0, *empty.shape)
             return Padded(data, torch.zeros(0, len(dims), dtype=torch.int64), dims, self.side)
 
-        joined = join_lists(values, self.dtype) if dims in ((0,), (-1,)) else None
-        if joined is None:
-            tensors = align(dense_tensors(values, self.dtype, self, place), dims, self, place)
-            shapes = [tensor.shape for tensor in tensors]
-            like, sizes = tensors[0], np.array([[s[d] for s in shapes] for d in dims], np.int64).T
-        else:
-            like, sizes = joined, np.fromiter(map(len, values), np.int64)[:, None]
+        if dims in ((0,), (-1,)):
+            flat = flatten(values)
+            fast = self.collate_flat(flat, place) if flat else self._collate_vectors(values, place)
+            if fast is not None:
+                return fast
 
+        tensors = align(dense_tensors(values, self.dtype, self, place), dims, self, place)
+        like, shapes = tensors[0], [tensor.shape for tensor in tensors]
+        sizes = np.array([[shape[dim] for dim in dims] for shape in shapes], np.int64)
+        if dims in ((0,), (-like.dim(),)) and assemble.suits_scatter(tensors):
+            return self._scatter(torch.cat(tensors), sizes[:, 0], place)
         self._check_value(like.dtype, place)
         shape = self._padded_shape(like, sizes, dims, place)
-        if joined is None and dims in ((0,), (-like.dim(),)) and assemble.suits_scatter(shape):
-            joined = torch.cat(tensors)
-        if joined is None:
-            data = assemble.pad_by_copy(tensors, shape, self.value, self.side)
-        else:
-            data = assemble.pad_by_scatter(joined, sizes[:, 0], shape, self.value, self.side)
-        return Padded(data, torch.from_numpy(np.ascontiguousarray(sizes)), dims, self.side)
+        data = assemble.pad_by_copy(tensors, shape, self.value, self.side)
+        return Padded(data, torch.from_numpy(sizes), dims, self.side)
+
+    def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
+        if flat.lengths is None or spread(self.dims, 1) not in ((0,), (-1,)):
+            return None
+        joined = from_flat(flat.numbers, self.dtype)
+        return None if joined is None else self._scatter(joined, flat.lengths, place)
+
+    def _collate_vectors(self, values: list[Any], place: Place) -> Padded | None:
+        """Short 1-D tensors of one dtype. torch.cat checks their dims and devices in one call."""
+        first = values[0]
+        if set(map(type, values)) != {Tensor} or first.dim() != 1 or first.is_sparse:
+            return None
+        if set(map(_DTYPE, values)) != {self.dtype or first.dtype}:
+            return None
+        try:
+            lengths = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
+            joined = (
+                torch.cat(values) if lengths.sum() <= assemble.SCATTER_UP_TO * len(values) else None
+            )
+        except RuntimeError:
+            return None  # the plain way finds the words for it
+        return (
+            self._scatter(joined, lengths, place)
+            if joined is not None and joined.dim() == 1
+            else None
+        )
+
+    def _scatter(self, joined: Tensor, lengths: np.ndarray, place: Place) -> Padded:
+        dims, sizes = spread(self.dims, 1), lengths.reshape(-1, 1)
+        self._check_value(joined.dtype, place)
+        shape = self._padded_shape(joined, sizes, dims, place)
+        data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self.side)
+        return Padded(data, torch.from_numpy(sizes), dims, self.side)
 
     def _check_value(self, dtype: torch.dtype, place: Place) -> None:
         if self.value != 0 and not can_hold(dtype, self.value):

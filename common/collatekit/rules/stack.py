@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import assemble
-from ..convert import flat_numbers, join_lists, to_tensors
+from ..columns import Flat
+from ..convert import flatten, from_flat, to_tensors
 from ..errors import Place
 from ..records import Kept
 from ..shapes import align
@@ -26,6 +27,9 @@ class Stack(Rule[Tensor]):
     def collate(self, values: list[Any], place: Place) -> Tensor:
         return stack_values(values, self.dtype, self, place)
 
+    def collate_flat(self, flat: Flat, place: Place) -> Tensor | None:
+        return stack_flat(flat, self.dtype)
+
 
 @dataclass(frozen=True, repr=False)
 class Keep(Rule[list[Any]]):
@@ -40,10 +44,16 @@ def stack_values(
 ) -> Tensor:
     if not values:
         return torch.empty(0, dtype=dtype)
-    numbers = flat_numbers(values, dtype)
-    if numbers is not None:
-        return numbers
-    joined = join_lists(values, dtype)
-    if joined is not None and len(set(map(len, values))) == 1:
-        return joined.view(len(values), -1)
+    flat = flatten(values)
+    if flat and (fast := stack_flat(flat, dtype)) is not None:
+        return fast
     return assemble.stack(align(to_tensors(values, dtype, place), (), rule, place))
+
+
+def stack_flat(flat: Flat, dtype: torch.dtype | None) -> Tensor | None:
+    if flat.lengths is not None and (flat.lengths != flat.lengths[0]).any():
+        return None
+    numbers = from_flat(flat.numbers, dtype)
+    return (
+        numbers if numbers is None or flat.lengths is None else numbers.view(len(flat.lengths), -1)
+    )

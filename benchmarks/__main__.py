@@ -1,0 +1,82 @@
+"""Run the benchmarks, print the table in docs/performance.md, and draw its plot."""
+
+import dataclasses
+import json
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+import tyro
+from matplotlib.figure import Figure
+
+from examplekit.errors import note
+
+from . import collation, quality, scaling, tables, training
+from .race import Row
+
+Group = Literal["collation", "tables", "scaling", "training", "quality"]
+
+
+@dataclass
+class Args:
+    """Measure collatekit beside its peers. Needs `pip install -e ".[benchmarks]"`."""
+
+    data: Path | None = None
+    """A folder with hinglish_top/, massbank/ and gtsrb_subset.tar.gz, for the rows on real data."""
+    only: tuple[Group, ...] = get_args(Group)
+    """The groups to run."""
+    out: Path = Path("runs/benchmarks")
+    """Where each group's rows are kept, and the plot of all that are there is drawn."""
+
+
+def measure(group: Group, data: Path | None) -> Iterator[Row]:
+    if group == "collation":
+        yield from collation.rows()
+    elif group == "scaling":
+        yield from scaling.rows()
+    elif group == "tables":
+        yield from tables.epoch_rows(data) if data else ()
+        yield from tables.memory_rows()
+    elif data:
+        with tempfile.TemporaryDirectory() as signs:
+            with tarfile.open(data / "gtsrb_subset.tar.gz") as archive:
+                archive.extractall(signs, filter="data")
+            yield from (training if group == "training" else quality).rows(data, Path(signs))
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    ratios = {f"{r.work}\nbeside {r.beside}".replace("`", ""): r.ratio for r in rows if r.ratio}
+    figure = Figure(figsize=(9, 1 + 0.5 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#4a86c5" if ratio >= 1 else "#d9534f" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="times as fast", xlim=(0.7, 2 * max(ratios.values(), default=1)))
+    axes.tick_params(axis="y", labelsize=8)
+    axes.invert_yaxis()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    args = tyro.cli(Args)
+    if args.data is None:
+        note("Without --data, the rows on real data are left out.")
+    args.out.mkdir(parents=True, exist_ok=True)
+    print("| work | beside | measured | aim |\n| --- | --- | --- | --- |")
+    for group in args.only:
+        rows = []
+        for row in measure(group, args.data):
+            print(f"| {row.work} | {row.beside} | {row.value} | {row.target} |", flush=True)
+            rows.append(dataclasses.asdict(row))
+        (args.out / f"{group}.json").write_text(json.dumps(rows, indent=2))
+    files = [args.out / f"{group}.json" for group in get_args(Group)]
+    kept = [Row(**row) for file in files if file.exists() for row in json.loads(file.read_text())]
+    plot(kept, args.out / "performance.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The processes of a `torchrun` launch. With one process, every function here does nothing."""
+
+import os
+import sys
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+def is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ
+
+
+def join(device: torch.device) -> torch.device:
+    """Join the other ranks, and return this one's device."""
+    if not is_launched():
+        return device
+    if device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    if not dist.is_initialized():
+        dist.init_process_group(dist.get_default_backend_for_device(device))
+    if rank():
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    return device
+
+
+def leave() -> None:
+    if count() > 1:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank. No rank goes on before all have come here."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def add_up(values: list[float], device: torch.device) -> list[float]:
+    if count() == 1:
+        return values
+    totals = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(totals)
+    return totals.tolist()
+
+
+def copy_from_first(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors if count() > 1 else ():
+        dist.broadcast(tensor, 0)

@@ -1,0 +1,117 @@
+"""All three examples under torchrun, in two real processes, with batches sized by a budget."""
+
+import importlib
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from examplekit import loop
+from seq2seq_translation.synthetic import synthetic_splits
+from tests.helpers import checkpoint_of, flags, metrics_of
+
+from .helpers import torchrun
+
+pytestmark = pytest.mark.xdist_group("torchrun")  # so that the launch happens once
+
+WAYS = {
+    "images": ("image_variable_size", "--budget", 400),
+    "one by one": ("image_variable_size", "--budget", 400, "--strategy", "per-sample"),
+    "sentences": ("seq2seq_translation", "--budget", 150),
+    "records": ("sparse_tuples", "--budget", 20),
+    "same size": ("sparse_tuples", "--budget", 20, "--strategy", "same-size"),
+}
+
+
+def make_data(folder):
+    rng = np.random.default_rng(0)
+    for index in range(31):
+        (folder / f"image_variable_size/{index % 2}").mkdir(parents=True, exist_ok=True)
+        image = rng.random((*rng.integers(2, 14, 2), 3))
+        np.save(folder / f"image_variable_size/{index % 2}/{index}.npy", image)
+    pairs = [("English", "Hinglish"), *synthetic_splits()["test"][:31]]
+    (folder / "seq2seq_translation").write_text("\n".join(map(",".join, pairs)))
+    lines = [f"{n} " + " ".join(f"{i}:{rng.random()}" for i in range(1 + n % 7)) for n in range(31)]
+    (folder / "sparse_tuples").write_text("\n".join(lines))
+
+
+def command(folder, way, out, *more):
+    example, *options = WAYS[way]
+    return example, flags("--data", folder / example, "--out", folder / out, *options, *more)
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    folder, runs = tmp_path_factory.mktemp("ranks"), {}
+    make_data(folder)
+    for way in WAYS:
+        runs[f"{way}, no dropout"] = command(folder, way, way, "--epochs", 1)
+    runs["straight"] = command(folder, "sentences", "straight", "--epochs", 2)
+    runs["stopped"] = command(folder, "sentences", "resumed", "--epochs", 1)
+    runs["resumed"] = command(folder, "sentences", "resumed", "--epochs", 2, "--resume")
+    (folder / "runs.json").write_text(json.dumps(runs))
+    output = torchrun("tests.ranks.train_examples", folder)
+    seen = [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
+    return folder, seen, output
+
+
+def one_process(folder, way, monkeypatch):
+    """The example's Task, as a single process builds it."""
+
+    def stop(training, *_):
+        raise StopIteration(training.task)
+
+    monkeypatch.setattr(loop.Training, "run_epoch", stop)
+    example, argv = command(folder, way, "alone", "--overwrite")
+    with pytest.raises(StopIteration) as stopped:
+        importlib.import_module(f"{example}.fixed").main(argv)
+    return stopped.value.value
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_gradient_is_that_of_one_process_on_the_joined_batch(launch, way, monkeypatch):
+    folder, seen, _ = launch
+    task = one_process(folder, way, monkeypatch)
+    for steps in zip(*(rank[f"{way}, no dropout"]["steps"] for rank in seen), strict=True):
+        task.model.eval().load_state_dict(steps[0]["weights"])
+        pieces = [piece for step in steps for piece in task.pieces(step["batch"])]
+        sums, counts = zip(*(task.loss(task.model, piece) for piece in pieces), strict=True)
+        task.model.zero_grad()
+        (sum(sums) / sum(counts)).backward()
+        torch.nn.utils.clip_grad_norm_(task.model.parameters(), 1.0)
+        expected = [parameter.grad for parameter in task.model.parameters()]
+        for step in steps:
+            torch.testing.assert_close(step["gradients"], expected, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_sample_is_trained_on_and_evaluated_once(launch, way, monkeypatch):
+    folder, seen, _ = launch
+    first, second = (rank[f"{way}, no dropout"] for rank in seen)
+    assert first["count"] == second["count"] > 1
+    training = checkpoint_of(folder / way)["training"]
+    assert training["samples"] == metrics_of(folder / way)["samples"]["train"] == 25
+
+    task = one_process(folder, way, monkeypatch)
+    task.model.eval().load_state_dict(training["best_weights"])
+    for name, value in task.evaluate(task.model, task.validation).items():
+        assert training["history"][0][f"validation_{name}"] == pytest.approx(value, rel=1e-5)
+
+
+def test_only_the_first_rank_writes_and_prints(launch):
+    _, seen, output = launch
+    assert (seen[0]["straight"]["saves"], seen[1]["straight"]["saves"]) == (3, 0)
+    assert output.count("was the best on validation") == len(seen[0])
+
+
+def test_a_resumed_run_ends_with_the_same_weights(launch):
+    weights = [
+        checkpoint_of(launch[0] / run)["training"]["weights"] for run in ("straight", "resumed")
+    ]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_command_itself_runs_under_torchrun(launch):
+    example, argv = command(launch[0], "records", "command", "--epochs", 1)
+    assert "in 2 processes" in torchrun(f"{example}.fixed", *argv)

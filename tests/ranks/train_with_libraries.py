@@ -1,0 +1,74 @@
+"""Lightning and Accelerate, with the lines that the docs give. Run by torchrun, or imported."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import accelerate
+import lightning
+import torch
+from torch.utils.data import DataLoader
+
+from collatekit import BucketBatchSampler, Collate, Pack, Pad
+
+SIZES = [1 + index * 7 % 20 for index in range(53)]
+DATASET = [{"x": torch.ones(n, 1), "y": torch.ones(n), "index": i} for i, n in enumerate(SIZES)]
+
+
+def loader(**options):
+    sampler = BucketBatchSampler(SIZES, budget=60, **options)
+    return DataLoader(DATASET, batch_sampler=sampler, collate_fn=Collate({"x": Pad(), "y": Pack()}))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(1, 1), {"train": {}, "validation": {}}
+
+    def train_dataloader(self):
+        return loader(rank=self.global_rank, world_size=self.trainer.world_size)
+
+    def val_dataloader(self):
+        return loader(shuffle=False, rank=self.global_rank, world_size=self.trainer.world_size)
+
+    def training_step(self, batch, _):
+        self.seen["train"].setdefault(self.current_epoch, []).extend(batch["index"].tolist())
+        return self.layer(batch["x"].data).sum()
+
+    def validation_step(self, batch, _):
+        self.seen["validation"].setdefault(self.current_epoch, []).extend(batch["index"].tolist())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def fit(module, epochs=4, checkpoint=None, **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        **quiet,
+        **options,
+    )
+    trainer.fit(module, ckpt_path=checkpoint)
+    return trainer
+
+
+def with_accelerate(even_steps):
+    settings = accelerate.DataLoaderConfiguration(even_batches=False)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
+    if even_steps:
+        batches = loader(rank=accelerator.process_index, world_size=accelerator.num_processes)
+    else:
+        batches = accelerator.prepare(loader())
+    return [[batch["index"].tolist() for batch in batches] for _ in range(2)]
+
+
+if __name__ == "__main__":
+    seen = {"prepared": with_accelerate(False), "even": with_accelerate(True)}
+    module = Module()
+    fit(module, devices=2, strategy="ddp")
+    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(seen | module.seen))
