@@ -80,5 +80,5 @@ def _serve(make: Callable[[], Work], parent: Connection, threads: int) -> None:
 def read(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Touch every page, so that memory that is only promised to be zero costs what it will cost."""
     for tensor in tensors:
-        tensor.numpy().ravel("K")[:: 1024 // tensor.element_size()].sum()
+        tensor.numpy().ravel("K")[:: 1024 // tensor.element_size()].tobytes()
     return tensors

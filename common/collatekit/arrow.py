@@ -3,8 +3,9 @@
 import operator
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ class ArrowDataset(Dataset[dict[str, Any]]):
     """A sample is a row, as a dict of Python values. `Collate` gets whole columns instead.
 
     An uncompressed Arrow file is memory-mapped, and may be larger than memory. Parquet is decoded
-    into memory once; workers share that without copying it.
+    into memory once; forked workers share that without copying it.
 
     >>> from collatekit import Collate, Pack
     >>> dataset = ArrowDataset(pa.table({"ids": [[5, 6], [7], [8, 9]], "y": [0, 1, 0]}))
@@ -30,59 +31,59 @@ class ArrowDataset(Dataset[dict[str, Any]]):
 
     def __init__(self, table_or_path: pa.Table | str | os.PathLike[str]) -> None:
         is_path = isinstance(table_or_path, str | os.PathLike)
-        self._source = Path(table_or_path).resolve() if is_path else table_or_path
-        self.table = _read(self._source) if is_path else pa.table(table_or_path)
+        self._source = Path(table_or_path).resolve() if is_path else pa.table(table_or_path)
+        self._open()
+
+    def _open(self) -> None:
+        self.table = _read(self._source) if isinstance(self._source, Path) else self._source
         names = self.table.column_names
         if len(set(names)) < len(names):
             raise ValueError(f"The table has two columns of one name, in {names}. Rename one.")
         # Table.take would join all chunks in memory first, so rows are taken chunk by chunk.
-        self._chunks = [chunk for chunk in self.table.to_batches() if len(chunk)]
-        self._starts = np.cumsum([0, *map(len, self._chunks)])
+        self._chunks = [_Chunk(batch) for batch in self.table.to_batches() if len(batch)]
+        self._starts = np.cumsum([0, *(len(chunk.batch) for chunk in self._chunks)])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {k: v for k, v in vars(self).items() if k not in ("table", "_chunks", "_starts")}
-        return _reopen, (type(self), self._source), state  # a spawned worker maps the file itself
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker maps the file itself.
+        return {k: v for k, v in vars(self).items() if k not in ("table", "_chunks", "_starts")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._take([operator.index(index)]).to_pylist()[0]
+        return self._rows([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[dict[str, Any]]:
-        if type(self).__getitem__ is not ArrowDataset.__getitem__:  # a subclass changes its samples
+        # A subclass with a __getitem__ of its own changes the samples, so it has no columns.
+        if len(indices) == 0 or type(self).__getitem__ is not ArrowDataset.__getitem__:
             return [self[index] for index in indices]
-        return _Rows(self._take(indices))
+        return self._rows(indices)
 
     def lengths(self, column: str) -> np.ndarray:
         """[N], the length of each list in a column: the `sizes` for `BucketBatchSampler`."""
-        parts = [chunk[column].value_lengths().fill_null(0).to_numpy() for chunk in self._chunks]
+        parts = [c.batch[column].value_lengths().fill_null(0).to_numpy() for c in self._chunks]
         return np.concatenate([np.zeros(0, np.int64), *parts])
 
-    def _take(self, indices: Sequence[int]) -> pa.RecordBatch:
-        rows, total = np.asarray(indices, dtype=np.int64), len(self)
-        if len(rows) == 0:
-            return pa.RecordBatch.from_pylist([], self.table.schema)
-        if rows.min() < -total or rows.max() >= total:
-            raise IndexError(f"Rows {rows.min()} to {rows.max()} were asked of a table of {total}.")
-        rows = rows % total
+    def _rows(self, indices: Sequence[int]) -> "_Rows":
+        rows, total = np.fromiter(indices, np.int64, len(indices)), len(self)
+        if rows.view(np.uint64).max() >= total:  # as unsigned, a negative index is large too
+            if rows.min() < -total or rows.max() >= total:
+                raise IndexError(f"Rows {rows.min()} to {rows.max()} aren't all among {total}.")
+            rows = rows % total
         if len(self._chunks) == 1:
-            return self._chunks[0].take(rows)
+            return _Rows(self._chunks[0], rows)
         order = rows.argsort()
-        bounds = np.searchsorted(rows[order], self._starts)
+        ranked = rows[order]
+        bounds = np.searchsorted(ranked, self._starts)
         parts = [
-            self._chunks[chunk].take(
-                rows[order[bounds[chunk] : bounds[chunk + 1]]] - self._starts[chunk]
-            )
-            for chunk in np.flatnonzero(np.diff(bounds))
+            self._chunks[i].batch.take(ranked[bounds[i] : bounds[i + 1]] - self._starts[i])
+            for i in np.flatnonzero(np.diff(bounds))
         ]
-        return pa.concat_batches(parts).take(order.argsort())
-
-
-def _reopen(cls: type[ArrowDataset], source: Any) -> ArrowDataset:
-    dataset = cls.__new__(cls)
-    ArrowDataset.__init__(dataset, source)
-    return dataset
+        return _Rows(_Chunk(pa.concat_batches(parts)), order.argsort())
 
 
 def _read(path: Path) -> pa.Table:
@@ -92,9 +93,8 @@ def _read(path: Path) -> pa.Table:
         if magic.startswith(b"PAR1"):
             with pq.ParquetFile(path) as parquet:
                 return parquet.read().combine_chunks()
-        mapped = pa.memory_map(str(path))
         opener = pa.ipc.open_file if magic == b"ARROW1" else pa.ipc.open_stream
-        table = opener(mapped).read_all()
+        table = opener(pa.memory_map(str(path))).read_all()
         table.validate()
     except (pa.ArrowException, OSError) as error:
         raise ValueError(
@@ -103,29 +103,56 @@ def _read(path: Path) -> pa.Table:
     return table
 
 
-class _Rows(Columns):
+class _View(NamedTuple):
+    """A column's own buffers, as NumPy sees them."""
+
+    numbers: np.ndarray
+    offsets: np.ndarray | None
+
+
+class _Chunk:
     def __init__(self, batch: pa.RecordBatch) -> None:
-        self.batch, self.names = batch, batch.schema.names
+        self.batch = batch
+
+    @cached_property
+    def views(self) -> dict[str, _View | None]:
+        return dict(zip(self.batch.schema.names, map(_view, self.batch.columns), strict=True))
+
+
+def _view(column: pa.Array) -> _View | None:
+    """None unless the column holds numbers or flat lists of them, with none missing."""
+    offsets, kind = None, column.type
+    if column.null_count:
+        return None
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        offsets, column = column.offsets.to_numpy(), column.values
+    elif pa.types.is_fixed_size_list(kind):
+        offsets, column = np.arange(len(column) + 1) * kind.list_size, column.flatten()
+    kind = column.type
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    if column.null_count or not numeric:
+        return None
+    return _View(column.to_numpy(zero_copy_only=False), offsets)
+
+
+class _Rows(Columns):
+    def __init__(self, chunk: _Chunk, rows: np.ndarray) -> None:
+        self.chunk, self.rows, self.names = chunk, rows, list(chunk.views)
 
     def __len__(self) -> int:
-        return self.batch.num_rows
+        return len(self.rows)
 
     def values(self, name: str) -> list[Any]:
-        return self.batch.column(name).to_pylist()
+        return self.chunk.batch.column(name).take(self.rows).to_pylist()
 
     def flat(self, name: str) -> Flat | None:
-        column, lengths = self.batch.column(name), None
-        if column.null_count:
-            return None
-        if isinstance(column, pa.ListArray | pa.LargeListArray) and not pa.types.is_map(
-            column.type
-        ):
-            offsets = column.offsets.to_numpy()
-            lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
-            column = column.values[int(offsets[0]) : int(offsets[-1])]
-        elif isinstance(column, pa.FixedSizeListArray):
-            lengths, column = np.full(len(column), column.type.list_size), column.flatten()
-        numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-        if column.null_count or not (numeric or pa.types.is_boolean(column.type)):
-            return None
-        return Flat(column.to_numpy(zero_copy_only=False), lengths)
+        view = self.chunk.views[name]
+        if view is None or view.offsets is None:
+            return view and Flat(view.numbers.take(self.rows), None)
+        # In NumPy, which gathers lists about twice as fast as Arrow's own take.
+        starts = view.offsets.take(self.rows).astype(np.int64)
+        lengths = view.offsets[1:].take(self.rows) - starts
+        ends = lengths.cumsum()
+        places = (starts - ends + lengths).repeat(lengths)
+        places += np.arange(len(places))
+        return Flat(view.numbers.take(places), lengths)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import get_worker_info
 
 _SHARE_FROM_BYTES = 2**16  # below this, the copy into shared memory costs less than the detour
 SCATTER_UP_TO = 2048  # elements per sample; above this, a copy per sample is faster
+_TABLE_UP_TO = 256  # positions; all the tables up to there take 6 MB per side
 _NUMPY_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.float32, torch.float64),
@@ -30,9 +33,9 @@ def _shared(shape: Sequence[int], parts: Sequence[Tensor]) -> Tensor | None:
     return torch.empty(0, dtype=like.dtype).set_(storage).view(shape)
 
 
-def _full(shape: Sequence[int], value: complex, parts: Sequence[Tensor]) -> Tensor:
-    out = _shared(shape, parts)
-    return (parts[0].new_empty(shape) if out is None else out).fill_(value)
+def _suits_numpy(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_neg())
+    return plain and tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES
 
 
 def stack(tensors: list[Tensor]) -> Tensor:
@@ -46,14 +49,24 @@ def concatenate(tensors: list[Tensor], dim: int, total: int) -> Tensor:
 
 
 def pad_by_copy(tensors: list[Tensor], shape: Sequence[int], value: complex, side: str) -> Tensor:
-    """The plain way: fill a batch of `shape`, and copy each sample into its corner."""
-    out = _full(shape, value, tensors)
+    """Fill each row of a batch of `shape`, and copy its sample in while the row is in the cache."""
+    out = _shared(shape, tensors)
+    is_zero = value == 0 and math.copysign(1, value.real) == 1
+    fill = out is None or not is_zero  # new shared memory is all zero bytes already
+    out = tensors[0].new_empty(shape) if out is None else out
+    # NumPy is faster on one thread, as in a worker. Torch is for gradients and other devices.
+    in_numpy = all(map(_suits_numpy, tensors))
+    target: Any = out.numpy() if in_numpy else out
     for row, tensor in enumerate(tensors):
         corner = [
             slice(size) if side == "right" else slice(full - size, full)
             for size, full in zip(tensor.shape, shape[1:], strict=True)
         ]
-        out[(row, *corner)] = tensor
+        if fill and in_numpy and is_zero:
+            target[row].reshape(-1).view(np.uint8).fill(0)  # as bytes, it is a memset
+        elif fill:
+            target[row] = value
+        target[(row, *corner)] = tensor.numpy() if in_numpy else tensor
     return out
 
 
@@ -65,7 +78,7 @@ def pad_by_scatter(
     joined: Tensor, lengths: np.ndarray, shape: Sequence[int], value: complex, side: str
 ) -> Tensor:
     """The fast way for short sequences: one masked assignment of the samples joined on dim 0."""
-    if joined.requires_grad or not joined.is_cpu or joined.dtype not in _NUMPY_DTYPES:
+    if not _suits_numpy(joined):
         return pad_by_copy(list(joined.split(lengths.tolist())), shape, value, side)
     shared, numbers = _shared(shape, [joined]), joined.numpy()
     out = np.empty(shape, numbers.dtype) if shared is None else shared.numpy()
@@ -76,7 +89,17 @@ def pad_by_scatter(
 
 def length_mask(lengths: np.ndarray, width: int, side: str) -> np.ndarray:
     """[B, width], True on real positions."""
-    # Narrow integers compare several times faster.
-    dtype = np.int16 if width < 2**15 else np.int64
-    steps = np.arange(width, dtype=dtype)
-    return (steps if side == "right" else steps[::-1]) < lengths.astype(dtype)[:, None]
+    if width <= _TABLE_UP_TO:
+        return _every_mask(width, side).take(lengths, axis=0)
+    return _compare(lengths, width, side)
+
+
+@lru_cache(maxsize=2 * _TABLE_UP_TO)
+def _every_mask(width: int, side: str) -> np.ndarray:
+    """Copying rows from this table is several times faster than comparing."""
+    return _compare(np.arange(width + 1), width, side)
+
+
+def _compare(lengths: np.ndarray, width: int, side: str) -> np.ndarray:
+    steps = np.arange(width)
+    return (steps if side == "right" else steps[::-1]) < lengths[:, None]

@@ -9,12 +9,13 @@ from .columns import Columns
 from .convert import NUMBERS, describe, is_numeric
 from .errors import CollateError, Place
 from .limits import MAX_DEPTH, check_nesting, too_deep
-from .paths import Route, distribute
+from .paths import Route, Routes
 from .records import Kept, fields_of, is_namedtuple, rebuild, record_kind
 from .rules.base import AnyRule, Rule, apply_rule, check_rule
 from .rules.stack import Keep, Stack, stack_values
 
 _STACK = Stack()
+_STACKED = {Tensor, int, float, bool}
 
 
 class Collate(Rule[Any]):
@@ -37,7 +38,7 @@ class Collate(Rule[Any]):
         by_path = rules if isinstance(rules, Mapping) else {} if rules is None else {(): rules}
         for path, rule in by_path.items():
             check_rule(rule, "The rule" if path == () else f"The rule for {path!r}")
-        self._routes = [Route.parse(path, rule) for path, rule in by_path.items()]
+        self._routes = Routes(Route.parse(path, rule) for path, rule in by_path.items())
 
     def __call__(self, values: Sequence[Any]) -> Any:
         if isinstance(values, Mapping):
@@ -76,7 +77,7 @@ class Collate(Rule[Any]):
         return f"Collate({', '.join(arguments + ['skip_none=True'] * self.skip_none)})"
 
 
-def _collate(values: list[Any], routes: list[Route], place: Place, is_sample: bool = False) -> Any:
+def _collate(values: list[Any], routes: Routes, place: Place, is_sample: bool = False) -> Any:
     for route in routes:
         if not route.rest:
             if len(routes) > 1:
@@ -87,6 +88,10 @@ def _collate(values: list[Any], routes: list[Route], place: Place, is_sample: bo
             return apply_rule(route.rule, values, place)
 
     types = set(map(type, values))
+    if types == {dict}:
+        return _collate_records(values, routes, place, same_type=True)
+    if not routes and types <= _STACKED:
+        return stack_values(values, None, None, place)
     kinds = {list if issubclass(cls, list) else record_kind(cls) for cls in types}
     if kinds == {list}:
         if routes or (is_sample and not all(map(_is_numbers_of_one_type, values))):
@@ -102,17 +107,15 @@ def _collate(values: list[Any], routes: list[Route], place: Place, is_sample: bo
             f"{describe(values[position])}, which has no fields.",
             "correct the path. A rule for the whole sample needs none, as in Collate(Pad()).",
         )
-    if types <= {Tensor, int, float, bool}:
-        return stack_values(values, None, None, place)
     return Kept(values) if types == {str} else _collate_without_rule(values, place)
 
 
-def _collate_records(values: list[Any], routes: list[Route], place: Place, same_type: bool) -> Any:
+def _collate_records(values: list[Any], routes: Routes, place: Place, same_type: bool) -> Any:
     if len(place.path) > MAX_DEPTH:
         raise too_deep(place, 0)
     first = values[0]
     records = values if same_type and type(first) is dict else _fields(values, place)
-    keys = list(records[0])
+    keys = tuple(records[0])
     # Equal counts, and no KeyError below, mean equal keys. A defaultdict would invent them.
     if len(set(map(len, records))) > 1:
         raise _different_fields(values, records, place)
@@ -121,16 +124,16 @@ def _collate_records(values: list[Any], routes: list[Route], place: Place, same_
     except KeyError:
         raise _different_fields(values, records, place) from None
 
-    onward = distribute(routes, keys, is_namedtuple(type(first)), place)
+    onward = routes.onward(keys, is_namedtuple(type(first)), place)
     fields = {}
     for key, column in zip(keys, columns, strict=True):
         fields[key] = _collate(column, onward[key], place.child(key))
     return fields if isinstance(first, Mapping) and not same_type else rebuild(first, fields)
 
 
-def _collate_columns(columns: Columns, routes: list[Route]) -> dict[str, Any]:
+def _collate_columns(columns: Columns, routes: Routes) -> dict[str, Any]:
     fields = {}
-    for name, onward in distribute(routes, columns.names, False, Place()).items():
+    for name, onward in routes.onward(tuple(columns.names), False, Place()).items():
         place, batch = Place((name,)), None
         rule = onward[0].rule if len(onward) == 1 and not onward[0].rest else None
         rule = rule if onward else _STACK
@@ -182,7 +185,7 @@ def _is_numbers_of_one_type(sample: list[Any]) -> bool:
     return len(types) <= 1 and all(issubclass(cls, NUMBERS) for cls in types)
 
 
-def _without_samples(routes: list[Route], place: Place) -> Any:
+def _without_samples(routes: Sequence[Route], place: Place) -> Any:
     """With no sample to look at, the rules are all that is known of the structure."""
     onward: dict[Hashable, list[Route]] = {}
     for route in routes:

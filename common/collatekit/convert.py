@@ -71,15 +71,16 @@ def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
         return None
     python_type = {"b": bool, "f": float}.get(numbers.dtype.kind, int)
     dtype = dtype or _python_dtype(python_type)
-    if (
-        python_type is float and dtype == torch.float32
-    ):  # the usual case, checked by the cast itself
+    # The usual cases need no pass over the values to see that they fit.
+    if dtype == torch.int64 and python_type is int:
+        return torch.from_numpy(numbers.astype(np.int64, copy=not numbers.flags.writeable))
+    if dtype == torch.float32:
         try:
             with np.errstate(over="raise"):
                 return torch.from_numpy(numbers.astype(np.float32))
         except FloatingPointError:
             return None
-    tensor = torch.from_numpy(numbers.astype(_EXACT[python_type], copy=not numbers.flags.writeable))
+    tensor = torch.from_numpy(numbers.astype(_EXACT[python_type]))
     cast = tensor.to(dtype)
     return cast if cast is tensor or first_lost(tensor, cast) is None else None
 

@@ -30,10 +30,31 @@ class Route(NamedTuple):
         return Route(self.path, self.rest[len(step) :], self.rule)
 
 
-def distribute(
-    routes: list[Route], keys: Iterable[Hashable], by_position: bool, place: Place
+class Routes(tuple[Route, ...]):
+    """The routes that have reached one field. Matching is slow, so its outcome is remembered."""
+
+    def __init__(self, routes: Iterable[Route] = ()) -> None:
+        self._known: dict[Hashable, dict[Hashable, Routes]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[tuple[Route, ...]]]:
+        return Routes, (tuple(self),)
+
+    def onward(
+        self, keys: tuple[Hashable, ...], by_position: bool, place: Place
+    ) -> dict[Hashable, "Routes"]:
+        """The routes through each key. With `by_position`, a key's index leads there too."""
+        known = self._known.get((keys, by_position))
+        if known is None:
+            if len(self._known) >= 16:  # keys that keep changing must not fill the memory
+                self._known.clear()
+            matched = _distribute(self, keys, by_position, place)
+            known = self._known[keys, by_position] = {k: Routes(r) for k, r in matched.items()}
+        return known
+
+
+def _distribute(
+    routes: Routes, keys: Iterable[Hashable], by_position: bool, place: Place
 ) -> dict[Hashable, list[Route]]:
-    """The routes that lead through each key. With `by_position`, a key's index leads there too."""
     onward: dict[Hashable, list[Route]] = {key: [] for key in keys}
     for route in routes:
         matched = False

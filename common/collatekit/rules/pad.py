@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,12 @@ class Pad(Rule[Padded]):
         if self.dtype is not None:
             self._check_value(self.dtype, Place())
 
+    @cached_property
+    def _dims(self) -> tuple[int, ...]:
+        return spread(self.dims, 1)
+
     def collate(self, values: list[Any], place: Place) -> Padded:
-        dims = spread(self.dims, 1)
+        dims = self._dims
         if not values:
             empty = align([torch.empty(0, dtype=self.dtype)], dims, self, place)[0]
             data = empty.new_empty(0, *empty.shape)
@@ -80,7 +85,7 @@ class Pad(Rule[Padded]):
         return Padded(data, torch.from_numpy(sizes), dims, self.side)
 
     def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
-        if flat.lengths is None or spread(self.dims, 1) not in ((0,), (-1,)):
+        if flat.lengths is None or self._dims not in ((0,), (-1,)):
             return None
         joined = from_flat(flat.numbers, self.dtype)
         return None if joined is None else self._scatter(joined, flat.lengths, place)
@@ -92,21 +97,19 @@ class Pad(Rule[Padded]):
             return None
         if set(map(_DTYPE, values)) != {self.dtype or first.dtype}:
             return None
+        lengths = list(map(Tensor.numel, values))
+        if sum(lengths) > assemble.SCATTER_UP_TO * len(values):
+            return None
         try:
-            lengths = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
-            joined = (
-                torch.cat(values) if lengths.sum() <= assemble.SCATTER_UP_TO * len(values) else None
-            )
+            joined = torch.cat(values)
         except RuntimeError:
             return None  # the plain way finds the words for it
-        return (
-            self._scatter(joined, lengths, place)
-            if joined is not None and joined.dim() == 1
-            else None
-        )
+        if joined.dim() != 1:
+            return None
+        return self._scatter(joined, np.fromiter(lengths, np.int64, len(lengths)), place)
 
     def _scatter(self, joined: Tensor, lengths: np.ndarray, place: Place) -> Padded:
-        dims, sizes = spread(self.dims, 1), lengths.reshape(-1, 1)
+        dims, sizes = self._dims, lengths.reshape(-1, 1)
         self._check_value(joined.dtype, place)
         shape = self._padded_shape(joined, sizes, dims, place)
         data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self.side)
@@ -126,8 +129,10 @@ class Pad(Rule[Padded]):
     ) -> list[int]:
         """The batch's shape, for `sizes` [B, len(dims)] and the other dims of `like`."""
         if self.size is None:
-            steps = spread(self.multiple_of, len(dims))
-            widths = [-(-n // m) * m for n, m in zip(sizes.max(0).tolist(), steps, strict=True)]
+            widths = list(map(max, sizes.T.tolist()))
+            if self.multiple_of != 1:
+                steps = spread(self.multiple_of, len(dims))
+                widths = [-(-n // m) * m for n, m in zip(widths, steps, strict=True)]
         else:
             widths = list(spread(self.size, len(dims)))
             for position, column in np.argwhere(sizes > widths)[:1].tolist():
