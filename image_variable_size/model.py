@@ -23,11 +23,14 @@ class MaskedGroupNorm(nn.GroupNorm):
         grouped = (len(x), self.num_groups, -1)
         count = mask.sum((1, 2, 3)).view(-1, 1, 1) * (self.num_channels // self.num_groups)
         mask = mask.to(x.dtype)
-        mean = (x * mask).reshape(grouped).sum(2, keepdim=True) / count  # [B, G, 1]
-        centred = (x.reshape(grouped) - mean).view(x.shape) * mask
-        variance = centred.reshape(grouped).square().sum(2, keepdim=True) / count  # [B, G, 1]
+        x = x * mask
+        mean = x.reshape(grouped).sum(2, keepdim=True) / count  # [B, G, 1]
+        square = torch.linalg.vector_norm(x.reshape(grouped), dim=2, keepdim=True).square() / count
+        variance = (square - mean.square()).clamp(min=0)
+        # One scale and one shift per channel, so that the pixels are gone over only once more.
         scale = (variance + self.eps).rsqrt() * self.weight.view(self.num_groups, -1)
-        return centred * scale.view(len(x), -1, 1, 1) + self.bias.view(-1, 1, 1) * mask
+        shift = self.bias.view(self.num_groups, -1) - mean * scale  # [B, G, C / G]
+        return shift.view(len(x), -1, 1, 1).addcmul(x, scale.view(len(x), -1, 1, 1)) * mask
 
 
 class MaskedBlock(nn.Module):
@@ -45,7 +48,7 @@ class MaskedBlock(nn.Module):
     def forward(self, x: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         x = self.conv(x)
         sizes = (sizes - 1) // self.stride + 1  # what the convolution makes of each size alone
-        return self.norm(x, pixel_mask(sizes, x)).relu(), sizes
+        return self.norm(x, pixel_mask(sizes, x)).relu_(), sizes
 
 
 def average_to_grid(x: Tensor, sizes: Tensor, cells: int) -> Tensor:
@@ -86,10 +89,11 @@ class MaskedConvNet(nn.Module):
         sizes = sizes.to(images.device)
         mask = pixel_mask(sizes, images)
         x = images.masked_fill(~mask, 0)  # whatever the padding held
-        # Standardising removes the brightness, which may matter. Divide by the real area.
-        brightness = (x.sum((2, 3)) / sizes.prod(1, keepdim=True)).asinh()  # [B, C]
+        means = x.sum((2, 3)) / sizes.prod(1, keepdim=True)  # [B, C], over the real area
+        brightness = means.asinh()  # which standardising removes, and which may matter
 
-        x = self.standardise(x, mask)
+        # Centred first, or a large offset would drown the variance in rounding.
+        x = self.standardise(x - means.mean(1).view(-1, 1, 1, 1), mask)
         for block in self.blocks:
             x, sizes = block(x, sizes)
 
