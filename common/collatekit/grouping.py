@@ -87,9 +87,21 @@ def _split_like_kd_tree(
         means = (own.sum(1) / len(cell)).tolist()
         costs = [capacity.cost((*largest[:d], m, *largest[d + 1 :])) for d, m in enumerate(means)]
         cut = _cut(len(cell), count, rng)
-        cell = cell[keys[costs.index(min(costs))].take(cell).argpartition(cut)]
-        cells += [cell[:cut], cell[cut:]]
+        lower = _smallest(keys[costs.index(min(costs))].take(cell), cut)
+        cells += [cell[lower], cell[~lower]]
     return groups
+
+
+def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
+    """A mask of the `count` smallest keys, the first of equals first.
+
+    Not argpartition: it breaks ties differently on different CPUs, and all ranks must agree.
+    """
+    pivot = np.partition(keys, count)[count]
+    chosen = keys < pivot
+    if missing := count - np.count_nonzero(chosen):
+        chosen[np.flatnonzero(keys == pivot)[:missing]] = True
+    return chosen
 
 
 def _cut(samples: int, count: int, rng: np.random.Generator | None) -> int:

@@ -13,6 +13,7 @@ from torch.utils.data import Sampler
 
 from .grouping import Capacity, Cost, Groups, group, jitter, split_until
 
+# A saved position is a place in a plan, so a change to the grouping needs a new version.
 STATE_VERSION = 1
 _TRIALS = 3  # shuffled groupings that the number of batches under a budget is taken from
 _ATTEMPTS = 8  # shuffled groupings tried per epoch, before the unshuffled one stands in

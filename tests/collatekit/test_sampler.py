@@ -182,3 +182,8 @@ def test_no_samples_give_no_batches():
 def test_bad_arguments_are_named(sizes, options, word):
     with pytest.raises(ValueError, match=word):
         BucketBatchSampler(sizes, **options)
+
+
+def test_ties_are_broken_by_index_so_that_every_machine_agrees():
+    batches = list(BucketBatchSampler([5] * 400, batch_size=100, shuffle=False))
+    assert sorted(batches) == [list(range(start, start + 100)) for start in range(0, 400, 100)]
