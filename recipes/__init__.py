@@ -1,0 +1,1 @@
+"""One runnable file per pattern: `python -m recipes.NAME`."""

@@ -1,0 +1,102 @@
+"""Causal language models: left padding to generate, and packing to train with no padding at all.
+
+The pad id is also the end token, as in GPT-2, so every mask comes from lengths and none from ids.
+The batches use transformers' names, and go straight into its `model(**batch)` and `Trainer`.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from collatekit import Pack, Pad
+
+WORDS, END, IGNORE = 20, 2, -100
+Batch = dict[str, Tensor]
+
+
+def make_samples() -> list[Any]:
+    """Synthetic samples {"input_ids": [..., END]}."""
+    return [{"input_ids": [*torch.randint(3, WORDS, (n,)).tolist(), END]} for n in (5, 1, 3)]
+
+
+def plain_collate(samples: list[Any], pad_id: int = END) -> Batch:
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    ids = pad_sequence(rows, batch_first=True, padding_value=pad_id, padding_side="left")
+    real = pad_sequence([torch.ones_like(row).bool() for row in rows], True, padding_side="left")
+    return _left_padded(ids, real)
+
+
+def kit_collate(samples: list[Any], pad_id: int = END) -> Batch:
+    ids = Pad(pad_id, side="left")([sample["input_ids"] for sample in samples])
+    return _left_padded(ids.data, ids.mask)
+
+
+def _left_padded(ids: Tensor, real: Tensor) -> Batch:
+    """On the left, so that every row's next token follows its last column."""
+    positions = (real.cumsum(1) - 1).clamp(min=0)  # else the padding shifts them
+    # Position 0 is the padding and each first token, which only padding could predict.
+    labels = ids.masked_fill(positions == 0, IGNORE)
+    return {
+        "input_ids": ids,
+        "attention_mask": real.long(),
+        "position_ids": positions,
+        "labels": labels,
+    }
+
+
+def packed_collate(samples: list[Any]) -> Batch:
+    """All documents in one row. A block-diagonal mask keeps each from seeing the others."""
+    ids = Pack()([sample["input_ids"] for sample in samples])
+    visible = (ids.batch_index[:, None] == ids.batch_index).tril()  # [N, N]
+    return {
+        "input_ids": ids.values[None],
+        # Added to the scores: the one form that all of transformers' attention code reads alike.
+        "attention_mask": torch.zeros(visible.shape).masked_fill(~visible, -torch.inf)[None, None],
+        "position_ids": ids.positions[None],
+        "labels": ids.values.masked_fill(ids.positions == 0, IGNORE)[None],
+    }
+
+
+class Model(nn.Module):
+    def __init__(self, size: int = 16) -> None:
+        super().__init__()
+        self.words, self.positions = nn.Embedding(WORDS, size), nn.Embedding(64, size)
+        self.attend, self.output = nn.Linear(size, 3 * size), nn.Linear(size, WORDS)
+
+    def logits(self, batch: Batch) -> Tensor:
+        x = self.words(batch["input_ids"]) + self.positions(batch["position_ids"])  # [B, L, D]
+        mask = batch["attention_mask"]
+        if mask.dim() == 2:  # causal, and never the padding
+            mask = mask.bool()[:, None, None].expand(-1, 1, x.shape[1], -1).tril()  # [B, 1, L, L]
+        query, key, value = self.attend(x)[:, None].chunk(3, dim=-1)
+        return self.output(x + F.scaled_dot_product_attention(query, key, value, mask)[:, 0])
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Each row's loss, summed over its targets. Labels are unshifted, so the shift is here."""
+        logits, targets = self.logits(batch)[:, :-1], batch["labels"][:, 1:]
+        return F.cross_entropy(logits.mT, targets, reduction="none").sum(1)
+
+    @torch.no_grad()
+    def generate(self, prompts: list[Any], steps: int) -> list[list[int]]:
+        rows = [list(prompt["input_ids"]) for prompt in prompts]
+        for _ in range(steps):
+            logits = self.logits(kit_collate([{"input_ids": row} for row in rows]))
+            for row, word in zip(rows, logits[:, -1].argmax(1).tolist(), strict=True):
+                row.append(word)
+        return rows
+
+
+def main() -> None:
+    model, samples = Model(), make_samples()
+    for collate in (kit_collate, packed_collate):
+        batch = collate(samples)
+        loss = model(batch).sum() / (batch["labels"] != IGNORE).sum()
+        print(f"{collate.__name__}: positions {batch['position_ids'].tolist()}, loss {loss:.3f}")
+    print("generated:", model.generate(samples, steps=3))
+
+
+if __name__ == "__main__":
+    main()

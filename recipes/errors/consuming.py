@@ -1,0 +1,99 @@
+"""Errors when the model or the loss meets the batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn, tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
+from torch.utils.data import default_collate
+
+from collatekit import BucketBatchSampler, Collate, Pad
+
+from .entry import entry, fails
+
+
+@entry("conv2d() received an invalid combination of arguments")
+def list_into_conv() -> None:
+    """The collate function returned a list, and a layer takes one tensor."""
+    images, conv = [torch.ones(3, 4, 5), torch.ones(3, 6, 4)], nn.Conv2d(3, 1, 1)
+    with fails():
+        conv(images)
+    assert conv(Pad(dims=(-2, -1))(images).data).shape == (2, 1, 6, 5)
+
+
+@entry("to have 3 channels, but got 4 channels instead")
+def hwc_vs_chw() -> None:
+    """NumPy and PIL images are channels last, and collating doesn't permute them."""
+    images, conv = [torch.ones(4, 5, 3)] * 2, nn.Conv2d(3, 1, 1)
+    with fails():
+        conv(default_collate(images))
+    assert conv(default_collate([x.permute(2, 0, 1) for x in images])).shape == (2, 1, 4, 5)
+
+
+@entry("mat1 and mat2 must have the same dtype, but got Double and Float")
+def python_float64() -> None:
+    """The default makes Python floats float64, and NumPy arrays are so already. A loss says
+    `Found dtype Double but expected Float`. For arrays, use `Stack(dtype=torch.float32)`."""
+    samples, layer = [0.5, 1.5], nn.Linear(2, 1)
+    with fails():
+        layer(default_collate(samples))
+    assert layer(Collate()(samples)).dtype == torch.float32
+
+
+@entry("index out of range in self")
+def ignore_index_into_embedding() -> None:
+    """Labels padded with -100 went into an embedding. A decoder's inputs take the pad id."""
+    labels, embedding = Pad(-100)([[1, 2], [3]]), nn.Embedding(4, 2)
+    with fails():
+        embedding(labels.data)
+    assert embedding(labels.data.masked_fill(~labels.mask, 0)).shape == (2, 2, 2)
+
+
+@entry("`lengths` array must be sorted in decreasing order")
+def pack_unsorted() -> None:
+    """Don't sort by hand, which misaligns the other fields. Let torch sort and unsort."""
+    samples = [tensor([1.0]), tensor([2.0, 3.0])]
+    with fails():
+        pack_sequence(samples)
+    padded, _ = pad_packed_sequence(pack_sequence(samples, enforce_sorted=False), batch_first=True)
+    assert padded.tolist() == [[1, 0], [2, 3]]
+
+
+@entry("Length of all samples has to be greater than 0")
+def pack_zero_length() -> None:
+    """A sequence is empty. `clamp(min=1)` alone would invent a state from padding, so put the
+    initial state back."""
+    batch, gru = Pad()([torch.ones(2, 1), torch.ones(0, 1)]), nn.GRU(1, 1)
+    with fails():
+        pack_padded_sequence(batch.data, batch.lengths, True, enforce_sorted=False)
+    packed = pack_padded_sequence(batch.data, batch.lengths.clamp(min=1), True, False)
+    states = gru(packed)[1][0] * (batch.lengths > 0)[:, None]
+    assert (states[0] != 0, states[1] == 0) == (True, True)
+
+
+@entry("'lengths' argument should be a 1D CPU int64 tensor")
+def pack_lengths_on_gpu() -> None:
+    """The lengths moved with the batch. The device "meta" stands in for a GPU here."""
+    batch = Pad()([torch.ones(3, 1), torch.ones(2, 1)])
+    with fails():
+        pack_padded_sequence(batch.data, batch.lengths.to("meta"), batch_first=True)
+    moved = batch.to("meta")
+    assert (moved.data.is_meta, moved.lengths.tolist()) == (True, [3, 2])
+
+
+@entry("Expected more than 1 value per channel when training")
+def last_batch_of_one() -> None:
+    """The last batch has one sample. `BucketBatchSampler` spreads such a remainder."""
+    data, norm = torch.randn(33, 2), nn.BatchNorm1d(2)
+    with fails():
+        [norm(batch) for batch in data.split(32)]
+    sampler = BucketBatchSampler([1] * 33, batch_size=32)
+    assert sorted(len(norm(data[batch])) for batch in sampler) == [16, 17]
+
+
+@entry("Expected input batch_size (3) to match target batch_size (2)")
+def embedding_bag_offsets() -> None:
+    """`offsets` has B + 1 entries, so `EmbeddingBag` returned a row too many, silently."""
+    ids, offsets, labels = tensor([7, 3, 5]), tensor([0, 2, 3]), tensor([0, 1])
+    with fails():
+        F.cross_entropy(nn.EmbeddingBag(9, 2)(ids, offsets), labels)
+    assert nn.EmbeddingBag(9, 2, include_last_offset=True)(ids, offsets).shape == (2, 2)

@@ -1,0 +1,116 @@
+import functools
+import importlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from collatekit import check_invariance
+from recipes import causal_lm, detection, how_collate_works, vqa
+from tests.helpers import ROOT, TOLERANCE
+
+NAMES = ["vqa", "detection", "segmentation", "ctc", "causal_lm", "graphs", "documents"]
+
+
+@pytest.fixture(params=NAMES)
+def recipe(request):
+    return importlib.import_module(f"recipes.{request.param}")
+
+
+def doubled(batch):
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, batch)
+
+
+def test_the_recipe_runs(recipe, capsys):
+    recipe.main()
+    assert "loss" in capsys.readouterr().out
+
+
+def test_collatekit_gives_what_the_plain_collate_gives(recipe):
+    samples = recipe.make_samples()
+    for batch in (samples, *([sample] for sample in samples)):
+        kit, plain = (tree_leaves(f(batch)) for f in (recipe.kit_collate, recipe.plain_collate))
+        torch.testing.assert_close(kit, plain, rtol=0, atol=0)
+
+
+def test_each_samples_result_is_what_it_gives_alone(recipe):
+    model, samples = recipe.Model().double().eval(), recipe.make_samples()
+    together = model(doubled(recipe.kit_collate(samples)))
+    alone = [model(doubled(recipe.plain_collate([sample])))[0] for sample in samples]
+    torch.testing.assert_close(list(together), alone, **TOLERANCE)
+    assert any(leaf.numel() and leaf.any() for leaf in tree_leaves(alone))
+    if recipe is not detection:
+        report = check_invariance(model, samples, recipe.kit_collate)
+        assert report.ok, report
+
+
+@pytest.mark.parametrize("chosen", [slice(None), slice(1, 2)])  # the second has no boxes
+def test_the_detector_trains_on_images_with_boxes_and_without(chosen):
+    model = detection.Model()
+    sum(model(detection.kit_collate(detection.make_samples()[chosen])).values()).backward()
+    assert model.detector.backbone[0].weight.grad.isfinite().all()
+
+
+def test_the_vqa_loss_weights_each_answers_summed_tokens():
+    model, sample = vqa.Model(), vqa.make_samples()[0]
+    image, _, question, answers = sample
+    state, expected = (model.see(image.flatten()) + model.embed(question).mean(0)).tanh(), 0
+    for answer in answers:
+        previous = torch.tensor([vqa.START, *answer["tokens"][:-1]])
+        logits = model.output(model.decoder(model.embed(previous), state[None])[0])
+        expected += answer["weight"] * F.cross_entropy(logits, answer["tokens"], reduction="sum")
+    torch.testing.assert_close(model(vqa.kit_collate([sample]))[0], expected)
+
+
+def test_packing_and_generating_equal_each_document_alone():
+    model, samples = causal_lm.Model().double(), causal_lm.make_samples()
+    alone = sum(model(causal_lm.plain_collate([sample])) for sample in samples)
+    torch.testing.assert_close(
+        model(doubled(causal_lm.packed_collate(samples))), alone, **TOLERANCE
+    )
+    assert model.generate(samples, 5) == [model.generate([sample], 5)[0] for sample in samples]
+    assert causal_lm.kit_collate(samples)["labels"][:, -1].tolist() == [causal_lm.END] * 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_batches_go_straight_into_a_real_transformers_model_and_trainer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    except OSError as error:
+        pytest.skip(f"the model hub can't be reached: {error}")
+    end = model.config.eos_token_id
+    rows = [[464, 3290, 3332, 319, 262, end], [15496, end], [40, 588, 8887, end]]
+    samples = [{"input_ids": row} for row in rows]
+    collate = functools.partial(causal_lm.kit_collate, pad_id=end)
+
+    with torch.no_grad():
+        alone = [
+            model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows
+        ]
+        expected = sum(alone) / sum(len(row) - 1 for row in rows)
+        for batch in (collate(samples), causal_lm.packed_collate(samples)):
+            torch.testing.assert_close(model(**batch).loss, expected, atol=1e-4, rtol=0)
+
+    def generate(prompts):
+        batch = collate([{"input_ids": prompt[:-1]} for prompt in prompts])
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        return model.generate(**inputs, max_new_tokens=3, pad_token_id=end)[:, -3:].tolist()
+
+    assert generate(rows) == [generate([row])[0] for row in rows]
+
+    settings = transformers.TrainingArguments(
+        tmp_path, max_steps=1, report_to="none", use_cpu=True, save_strategy="no"
+    )
+    trainer = transformers.Trainer(model, settings, data_collator=collate, train_dataset=samples)
+    assert trainer.evaluate(samples)["eval_loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert 0 < trainer.train().training_loss < 20
+
+
+def test_the_page_on_collate_fn_shows_what_the_script_prints(capsys):
+    how_collate_works.main()
+    page = (ROOT / "docs" / "how-collate-works.md").read_text("utf-8")
+    lines = [line for line in capsys.readouterr().out.splitlines() if not line[:1].isdigit()]
+    assert len(lines) > 15
+    assert [line for line in lines if line not in page] == []
