@@ -25,13 +25,13 @@ def score(example: str, flags: list[str]) -> float:
 
 def rows(data: Path, signs_folder: Path) -> Iterator[Row]:
     jobs = [
-        ("chrF on Hinglish-TOP", "seq2seq_translation", data / "hinglish_top", "--epochs 10"),
-        ("R² on the MassBank subset", "sparse_tuples", data / "massbank", "--epochs 8"),
+        ("chrF on Hinglish-TOP", "seq2seq_translation", data / "hinglish_top", "--epochs 5"),
+        ("R² on the MassBank subset", "sparse_tuples", data / "massbank", "--epochs 5"),
         (
             "accuracy on the GTSRB subset",
             "image_variable_size",
             signs_folder,
-            "--epochs 6 --max-side 48",
+            "--epochs 3 --max-side 48",
         ),
     ]
     for name, example, folder, options in jobs:
