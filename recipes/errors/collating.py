@@ -32,8 +32,9 @@ def stack_size_mismatch() -> None:
 def gray_rgb_rgba() -> None:
     """A grey or RGBA file is among RGB ones. Convert it: padding the channels would make it red."""
     images = [Image.new("L", (2, 2), 9), Image.new("RGB", (2, 2))]
+    arrays = [np.atleast_3d(np.array(image)) for image in images]
     with fails():
-        default_collate([tensor(np.atleast_3d(image)).permute(2, 0, 1) for image in images])
+        default_collate([tensor(array).permute(2, 0, 1) for array in arrays])
     batch = Collate()([image.convert("RGB") for image in images])
     assert batch[0, :, 0, 0].tolist() == [9, 9, 9]
 
