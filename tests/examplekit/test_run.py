@@ -36,7 +36,7 @@ def assert_same_weights(first, second):
     assert losses_of(first) == losses_of(second)
 
 
-@pytest.mark.parametrize("fatal_write", [1, 2, 3, 4, 7, 9])
+@pytest.mark.parametrize("fatal_write", [1, 2, 3, 4, 7, 8])
 def test_a_run_that_dies_in_any_write_resumes_to_the_same_weights(
     finished, tmp_path, monkeypatch, fatal_write
 ):
