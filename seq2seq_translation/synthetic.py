@@ -3,7 +3,7 @@
 import random
 import re
 
-Pair = tuple[str, str]
+from .readers import Pair
 
 # "English|Hinglish". A {slot} is filled with the same choice on both sides.
 GRAMMAR = {
