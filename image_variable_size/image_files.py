@@ -69,6 +69,13 @@ def _formats() -> dict[str, str]:
     }
 
 
+@cache
+def _formats_to_try(suffix: str) -> list[str]:
+    """The suffix's own first, which saves time. The others are for files that are misnamed."""
+    own = _formats().get(suffix)
+    return sorted(set(_formats().values()), key=lambda name: (name != own, name))
+
+
 def _is_array(path: Path) -> bool:
     return path.suffix.lower() == ".npy"
 
@@ -91,7 +98,7 @@ def _array(path: Path) -> np.ndarray:
 def _open(path: Path) -> Image.Image:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_VALUES comes first
-        return Image.open(path, formats=sorted(set(_formats().values())))
+        return Image.open(path, formats=_formats_to_try(path.suffix.lower()))
 
 
 def _image_shape(path: Path) -> tuple[int, int, int]:
@@ -105,14 +112,14 @@ def _image_shape(path: Path) -> tuple[int, int, int]:
 
 
 def _image(path: Path) -> np.ndarray:
-    with _open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+    with _open(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)  # which also decodes it
     if image.mode.startswith(("I", "F")):  # convert("RGB") would clip these at 255
         grey = np.asarray(image, dtype=np.float32) / (1 if image.mode == "F" else 65535)
         return np.repeat(grey.T[..., None], 3, axis=2)
     if image.has_transparency_data:  # on white, as a viewer shows it
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB")).transpose(1, 0, 2)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB")).transpose(1, 0, 2)
 
 
 def _too_large(path: Path) -> UserError:

@@ -4,6 +4,7 @@ B images, C channels, H × W padded pixels, G groups of channels. Each image lie
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 GRID = 12
@@ -16,21 +17,27 @@ def pixel_mask(sizes: Tensor, images: Tensor) -> Tensor:
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
+def barrier(mask: Tensor, like: Tensor) -> Tensor:
+    """-inf on padding, else 0. Unlike masked_fill, adding it costs nothing in the backward pass."""
+    return torch.where(mask, 0.0, -torch.inf).to(like.dtype)
+
+
 class MaskedGroupNorm(nn.GroupNorm):
     """Normalises each image by its own real pixels, in training too, and zeroes its padding."""
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
-        grouped = (len(x), self.num_groups, -1)
+    def forward(self, x: Tensor, mask: Tensor, relu: bool = False) -> Tensor:  # type: ignore[override]
         count = mask.sum((1, 2, 3)).view(-1, 1, 1) * (self.num_channels // self.num_groups)
-        mask = mask.to(x.dtype)
-        x = x * mask
-        mean = x.reshape(grouped).sum(2, keepdim=True) / count  # [B, G, 1]
-        square = torch.linalg.vector_norm(x.reshape(grouped), dim=2, keepdim=True).square() / count
-        variance = (square - mean.square()).clamp(min=0)
-        # One scale and one shift per channel, so that the pixels are gone over only once more.
+        real = mask.to(x.dtype)
+        x = x * real
+        groups = x.reshape(len(x), self.num_groups, -1)
+        mean = groups.sum(2, keepdim=True) / count  # [B, G, 1]
+        # groups.square(), with a backward that goes over the pixels once instead of three times.
+        squares = F.mse_loss(groups, x.new_zeros(()).expand_as(groups), reduction="none")
+        variance = (squares.sum(2, keepdim=True) / count - mean.square()).clamp(min=0)
         scale = (variance + self.eps).rsqrt() * self.weight.view(self.num_groups, -1)
         shift = self.bias.view(self.num_groups, -1) - mean * scale  # [B, G, C / G]
-        return shift.view(len(x), -1, 1, 1).addcmul(x, scale.view(len(x), -1, 1, 1)) * mask
+        x = (x * scale.view(len(x), -1, 1, 1)).add_(shift.view(len(x), -1, 1, 1))
+        return x.add_(barrier(mask, x)).relu_() if relu else x.mul_(real)  # ReLU makes -inf zero
 
 
 class MaskedBlock(nn.Module):
@@ -48,20 +55,21 @@ class MaskedBlock(nn.Module):
     def forward(self, x: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         x = self.conv(x)
         sizes = (sizes - 1) // self.stride + 1  # what the convolution makes of each size alone
-        return self.norm(x, pixel_mask(sizes, x)).relu_(), sizes
+        return self.norm(x, pixel_mask(sizes, x), relu=True), sizes
 
 
 def average_to_grid(x: Tensor, sizes: Tensor, cells: int) -> Tensor:
     """[B, C, cells, cells]: averages over a grid that spans each image, and none of its padding."""
 
     def shares(lengths: Tensor, padded: int) -> Tensor:
-        """[B, 1, cells, padded]: the share of each cell that each pixel covers, along one dim."""
-        step = lengths.view(-1, 1, 1, 1).to(x.dtype) / cells
+        """[B, cells, padded]: the share of each cell that each pixel covers, along one dim."""
+        step = lengths.view(-1, 1, 1).to(x.dtype) / cells
         start = step * torch.arange(cells, device=x.device)[:, None]
         pixel = torch.arange(padded, device=x.device)
         return ((start + step).minimum(pixel + 1) - start.maximum(pixel)).clamp(min=0) / step
 
-    return shares(sizes[:, 0], x.shape[2]) @ x @ shares(sizes[:, 1], x.shape[3]).mT
+    rows, columns = shares(sizes[:, 0], x.shape[2]), shares(sizes[:, 1], x.shape[3])
+    return torch.einsum("bih,bchj->bcij", rows, torch.einsum("bchw,bjw->bchj", x, columns))
 
 
 def plain_block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -98,7 +106,7 @@ class MaskedConvNet(nn.Module):
             x, sizes = block(x, sizes)
 
         # What is there, at its true size in pixels. Padding must never be the maximum.
-        peaks = x.masked_fill(~pixel_mask(sizes, x), -torch.inf).flatten(2).max(2).values  # [B, 48]
+        peaks = (x + barrier(pixel_mask(sizes, x), x)).flatten(2).max(2).values  # [B, 48]
         # The shapes that it forms, whatever the image's size.
         grid = average_to_grid(x, sizes, GRID)
         layout = self.layout(grid).flatten(2).max(2).values  # [B, 128]

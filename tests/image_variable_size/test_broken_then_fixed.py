@@ -70,14 +70,19 @@ def test_an_image_gives_the_same_in_a_batch_as_alone(training, channels, filling
     assert_batch_invariant(model, together, alone)
 
 
-def test_masked_group_norm_equals_torchs_on_the_image_alone():
+@pytest.mark.parametrize("relu", [False, True])
+def test_masked_group_norm_equals_torchs_on_the_image_alone(relu):
     norm = MaskedGroupNorm(2, 6).double()
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
-    x = torch.randn(1, 6, 9, 9).double()
-    output = norm(x, pixel_mask(torch.tensor([[4, 7]]), x))
-    expected = F.group_norm(x[..., :4, :7], 2, norm.weight, norm.bias)
-    torch.testing.assert_close(output, F.pad(expected, (0, 2, 0, 5)), **TOLERANCE)
+    x = torch.randn(1, 6, 9, 9).double().requires_grad_()
+    output = norm(x, pixel_mask(torch.tensor([[4, 7]]), x), relu)
+    expected = F.pad(F.group_norm(x[..., :4, :7], 2, norm.weight, norm.bias), (0, 2, 0, 5))
+    expected, direction = expected.relu() if relu else expected, torch.randn_like(x)
+    torch.testing.assert_close(output, expected, **TOLERANCE)
+    inputs = [x, *norm.parameters()]
+    gradients = [torch.autograd.grad(y, inputs, direction) for y in (output, expected)]
+    torch.testing.assert_close(*gradients, **TOLERANCE)
 
 
 def test_the_grid_is_an_average_pool_of_the_image_alone():

@@ -40,6 +40,11 @@ def test_any_mode_becomes_rgb(tmp_path, mode):
     assert pixels == pytest.approx(1, abs=0.02)
 
 
+def test_a_file_whose_suffix_names_another_format_is_read(tmp_path):
+    pixels = header(save(tmp_path / "a.jpg", format="PNG")).load()
+    assert np.array_equal((pixels * 255).round(), PIXELS.transpose(1, 0, 2))
+
+
 def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path):
     image = Image.fromarray(np.array([[300, 65535]], np.uint16))
     assert header(save(tmp_path / "a.png", image)).load()[:, 0, 0] == pytest.approx(
