@@ -205,8 +205,12 @@ def _count(view: View) -> dict[str, int]:
     return {
         "samples": len(next(iter(view.values()))),
         "real": sum(int(part.sizes.prod(1).sum()) for part in padded),
-        "all": sum(part.mask.numel() for part in padded),
+        "all": sum(len(part) * _padded_area(part) for part in padded),
     }
+
+
+def _padded_area(batch: Padded) -> int:
+    return math.prod(batch.data.shape[1:][dim] for dim in batch.dims)
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:
