@@ -1,0 +1,63 @@
+"""What an earlier release stored still opens whole. Each folder here was recorded by one."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from collatekit import BucketBatchSampler
+from tests.helpers import EXAMPLES, checkpoint_of, losses_of
+
+from .record import SAMPLERS, fill, output_of, write_data
+
+RELEASES = sorted(Path(__file__).parent.glob("version*"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def stored_run(release, example, folder):
+    record = json.loads((release / f"{example}.json").read_text())
+    torch.save(fill(record["checkpoint"]), folder / "checkpoint.pt")
+    return record
+
+
+def number_or_word(word):
+    try:
+        return float(word)
+    except ValueError:
+        return word
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_stored_run_predicts_what_it_did(release, example, tmp_path):
+    record, (_, inputs) = stored_run(release, example, tmp_path), write_data(example, tmp_path)
+    lines = output_of(f"{example}.predict", "--run", tmp_path, *inputs)
+    for line, recorded in zip(lines, record["predictions"], strict=True):
+        now, then = (list(map(number_or_word, text.split())) for text in (line, recorded))
+        assert now == pytest.approx(then, rel=1e-5)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_stored_run_resumes_with_nothing_lost(release, example, tmp_path):
+    before = fill(stored_run(release, example, tmp_path)["checkpoint"])["training"]
+    resume = "--data", write_data(example, tmp_path)[0], "--out", tmp_path, "--resume"
+    output_of(f"{example}.fixed", *resume)  # no epoch is left, so it saves what it has read
+    after = checkpoint_of(tmp_path)["training"]
+    assert (
+        after["optimizer"].pop("param_groups")[0]["lr"]
+        == (before["optimizer"].pop("param_groups")[0]["lr"])
+    )
+    torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=0)
+
+    output_of(f"{example}.fixed", *resume, "--epochs", 2)
+    first, _ = losses_of(tmp_path)
+    assert first == before["history"][0]["train_loss"]
+    assert checkpoint_of(tmp_path)["training"]["steps"] == 2 * before["steps"]
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_stored_sampler_state_yields_the_rest_of_its_epoch(release, name):
+    record = json.loads((release / "sampler.json").read_text())[name]
+    sampler = BucketBatchSampler(**SAMPLERS[name])
+    sampler.load_state_dict(record["state"])
+    assert list(sampler) == record["rest"] != []
