@@ -12,7 +12,7 @@ from typing import Literal, get_args
 import tyro
 from matplotlib.figure import Figure
 
-from examplekit.errors import note
+from examplekit.errors import note, run_command
 
 from . import collation, quality, scaling, tables, training
 from .race import Row
@@ -29,10 +29,10 @@ class Args:
     only: tuple[Group, ...] = get_args(Group)
     """The groups to run."""
     out: Path = Path("runs/benchmarks")
-    """Where each group's rows are kept, and the plot of all that are there is drawn."""
+    """Where each group's rows, the plots and the quality group's runs are kept."""
 
 
-def measure(group: Group, data: Path | None) -> Iterator[Row]:
+def measure(group: Group, data: Path | None, out: Path = Args.out) -> Iterator[Row]:
     if group == "collation":
         yield from collation.rows()
     elif group == "scaling":
@@ -44,7 +44,10 @@ def measure(group: Group, data: Path | None) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as signs:
             with tarfile.open(data / "gtsrb_subset.tar.gz") as archive:
                 archive.extractall(signs, filter="data")
-            yield from (training if group == "training" else quality).rows(data, Path(signs))
+            if group == "training":
+                yield from training.rows(data, Path(signs))
+            else:
+                yield from quality.rows(data, Path(signs), out)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -69,7 +72,7 @@ def main() -> None:
     print("| work | beside | measured | aim |\n| --- | --- | --- | --- |")
     for group in args.only:
         rows = []
-        for row in measure(group, args.data):
+        for row in measure(group, args.data, args.out):
             print(f"| {row.work} | {row.beside} | {row.value} | {row.target} |", flush=True)
             rows.append(dataclasses.asdict(row))
         (args.out / f"{group}.json").write_text(json.dumps(rows, indent=2))
@@ -79,4 +82,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

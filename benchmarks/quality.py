@@ -1,49 +1,97 @@
-"""Test scores with batches of similar size and with random ones, over three seeds."""
+"""Scores with batches of similar size and with random ones: default settings, three seeds."""
 
+import csv
 import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from examplekit.errors import UserError, note
 
 from .race import Row
 
 SEEDS = (0, 1, 2)
+COLOURS = {"bucketed": "#4a86c5", "random": "#e69138"}
 
 
-def score(example: str, flags: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", f"{example}.fixed", "--out", folder, *flags]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        subprocess.run(command, env=environment, check=True, capture_output=True)
-        return next(iter(json.loads(Path(folder, "metrics.json").read_text())["test"].values()))
+@dataclass
+class Comparison:
+    title: str
+    example: str
+    data: Path
+    digits: int
+    random_flags: tuple[str, ...] = ("--no-bucket",)
 
 
-def rows(data: Path, signs_folder: Path) -> Iterator[Row]:
-    jobs = [
-        ("chrF on Hinglish-TOP", "seq2seq_translation", data / "hinglish_top", "--epochs 5"),
-        ("R² on the MassBank subset", "sparse_tuples", data / "massbank", "--epochs 5"),
-        (
-            "accuracy on the GTSRB subset",
-            "image_variable_size",
-            signs_folder,
-            "--epochs 3 --max-side 48",
+@dataclass
+class Result:
+    test: float
+    validation: list[float]  # after each epoch
+
+
+def train(comparison: Comparison, way: str, seed: int, out: Path) -> Result:
+    folder = out / f"{comparison.example}-{way}-{seed}"
+    command = [sys.executable, "-m", f"{comparison.example}.fixed", "--data", str(comparison.data)]
+    command += ["--seed", str(seed), "--out", str(folder), "--resume"]
+    command += comparison.random_flags if way == "random" else ()
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    process = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
+    if process.returncode:
+        raise UserError(f"The run in {folder} failed:\n{process.stderr[-1000:]}")
+    name, score = next(iter(json.loads((folder / "metrics.json").read_text())["test"].items()))
+    with (folder / "history.csv").open() as file:
+        return Result(score, [float(row[f"validation_{name}"]) for row in csv.DictReader(file)])
+
+
+def summary(results: list[Result], digits: int) -> str:
+    scores = [result.test for result in results]
+    each = ", ".join(f"{score:.{digits}f}" for score in scores)
+    return f"**{statistics.mean(scores):.{digits}f}** ({each})"
+
+
+def draw(axes: Axes, title: str, results: dict[str, list[Result]]) -> None:
+    for way, runs in results.items():
+        curves = np.array([run.validation for run in runs])  # [seeds, epochs]
+        epochs, colour = np.arange(curves.shape[1]) + 1, COLOURS[way]
+        axes.plot(epochs, curves.mean(0), color=colour, label=way)
+        axes.fill_between(epochs, curves.min(0), curves.max(0), color=colour, alpha=0.25, lw=0)
+    axes.set(title=title, xlabel="epoch", ylabel="on validation data")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(loc="lower right")
+
+
+def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) -> Iterator[Row]:
+    # One image at a time gives a random padded batch's gradient, without the time for its padding.
+    unpadded = ("--no-bucket", "--strategy", "per-sample")
+    comparisons = [
+        Comparison(
+            "accuracy on the GTSRB subset", "image_variable_size", signs_folder, 3, unpadded
         ),
+        Comparison("chrF on Hinglish-TOP", "seq2seq_translation", data / "hinglish_top", 1),
+        Comparison("R² on the MassBank subset", "sparse_tuples", data / "massbank", 3),
     ]
-    for name, example, folder, options in jobs:
-        runs = [
-            ["--data", str(folder), "--seed", str(seed), *options.split(), *extra]
-            for extra in ([], ["--no-bucket"])
-            for seed in SEEDS
+    runs = out / "quality"
+    if runs.exists():
+        note(f"The runs in {runs} are resumed. After a change to the code, delete them first.")
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        started = [
+            {way: [pool.submit(train, c, way, seed, runs) for seed in SEEDS] for way in COLOURS}
+            for c in comparisons
         ]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            scores = list(pool.map(score, [example] * len(runs), runs))
-        bucketed, random = (
-            f"{statistics.mean(part):.3g} ({min(part):.3g} to {max(part):.3g})"
-            for part in (scores[: len(SEEDS)], scores[len(SEEDS) :])
-        )
-        yield Row(f"{name}, bucketed, `{options}`", "`--no-bucket`", f"{bucketed} against {random}")
+        for comparison, ways, axes in zip(comparisons, started, figure.subplots(1, 3), strict=True):
+            results = {way: [job.result() for job in jobs] for way, jobs in ways.items()}
+            draw(axes, comparison.title, results)
+            value = " against ".join(summary(r, comparison.digits) for r in results.values())
+            yield Row(f"{comparison.title}, bucketed", "random batches", value)
+    figure.savefig(out / "quality.png", dpi=100)
