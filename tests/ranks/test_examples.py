@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from examplekit import loop
 from seq2seq_translation.synthetic import synthetic_splits
 from tests.helpers import checkpoint_of, flags, metrics_of
 
-from .helpers import torchrun
+from .helpers import torchrun, torchrun_nodes
 
 pytestmark = pytest.mark.xdist_group("torchrun")  # so that the launch happens once
 
@@ -115,3 +116,23 @@ def test_a_resumed_run_ends_with_the_same_weights(launch):
 def test_the_command_itself_runs_under_torchrun(launch):
     example, argv = command(launch[0], "records", "command", "--epochs", 1)
     assert "in 2 processes" in torchrun(f"{example}.fixed", *argv)
+
+
+def test_two_nodes_train_as_two_processes_do_and_need_a_shared_folder_to_resume(launch, tmp_path):
+    folder, disks = launch[0], [tmp_path / "first", tmp_path / "second"]
+    for disk in disks:
+        disk.mkdir()
+        shutil.copy(folder / "seq2seq_translation", disk / "pairs.csv")
+    module = "seq2seq_translation.fixed"
+    options = "--data", "pairs.csv", "--budget", 150, "--epochs", 2, "--out", "run"
+
+    for node in torchrun_nodes(disks, module, *options):
+        assert node.returncode == 0, node.stderr[-4000:]
+    assert not (disks[1] / "run").exists()
+    runs = [checkpoint_of(run)["training"] for run in (disks[0] / "run", folder / "straight")]
+    torch.testing.assert_close(runs[0]["weights"], runs[1]["weights"], rtol=0, atol=0)
+
+    nodes = torchrun_nodes(disks, module, *options, "--resume")
+    assert all(node.returncode for node in nodes)
+    assert any("Let them all share run" in node.stderr for node in nodes)
+    assert checkpoint_of(disks[0] / "run")["training"]["history"] == runs[0]["history"]
