@@ -27,9 +27,9 @@ def step(model: nn.Module, batches: list[Any], optimizer: torch.optim.Optimizer 
 
 
 def medians(runs: dict[str, Callable[[], None]], rounds: int) -> dict[str, float]:
-    """Interleaved, so that a busy moment hits all alike. The first round only warms up."""
+    """Interleaved in one process: processes differ among themselves by as much as these do."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + 1):  # the first only warms up
         for name, run in runs.items():
             started = time.perf_counter()
             run()

@@ -45,7 +45,7 @@ class Padded:
     def mask(self) -> Tensor:
         """[B, *padded dims], True on real positions."""
         axes = self._axes
-        if len(axes) == 1 and _suits_numpy(self.data, self.sizes):
+        if len(axes) == 1 and _can_mask_in_numpy(self.data, self.sizes):
             lengths, width = self.sizes.numpy()[:, 0], self.data.shape[axes[0]]
             return torch.from_numpy(length_mask(lengths, width, self.side))
         return self._mask([0, *sorted(axes)])
@@ -231,7 +231,7 @@ class Packed:
         return f"Packed(values={_summary(self.values)}, samples={len(self)}, dim={self.dim})"
 
 
-def _suits_numpy(data: Tensor, sizes: Tensor) -> bool:
+def _can_mask_in_numpy(data: Tensor, sizes: Tensor) -> bool:
     """NumPy has less overhead per call, but a compiler or a tracer can't follow it."""
     if (
         torch.compiler.is_compiling()

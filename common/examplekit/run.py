@@ -42,23 +42,8 @@ class Run:
             "setup": setup,
             "processes": ranks.count(),
         }
-        # Every rank has checked the folder by now, and reads its checkpoint before any is written.
-        if len(set(ranks.gather(header["data"]))) > 1:
-            raise UserError(
-                "The processes read different data. Give every machine the same --data."
-            )
-        made = (
-            run_folder.create_folder(args.out, args.example, args.overwrite)
-            if self.writes
-            else Path()
-        )
-        self.folder = folder = ranks.gather(made)[0]
-        if args.resume:
-            self._restore(header)
-        if len(set(ranks.gather(training.progress.steps))) > 1:
-            raise UserError(
-                f"The machines found different checkpoints. Let them all share {folder}."
-            )
+        self._open_folder(header)
+        folder = self.folder
         counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
         devices = (
             f"{self.device.type} in {ranks.count()} processes" if ranks.count() > 1 else self.device
@@ -119,6 +104,27 @@ class Run:
         print(f"{'samples per second':{width}} {speed:9,.0f}")
         print(f"{'share of padding':{width}} {padding:9.1%}")
         print(f"\nEpoch {progress.best_epoch} was the best on validation. Saved in {folder}")
+
+    def _open_folder(self, header: dict[str, Any]) -> None:
+        """Make the run's folder or resume from it, and see that all ranks start out alike."""
+        args = self.args
+        # Every rank has checked the folder by now, and reads its checkpoint before any is written.
+        if len(set(ranks.gather(header["data"]))) > 1:
+            raise UserError(
+                "The processes read different data. Give every machine the same --data."
+            )
+        made = (
+            run_folder.create_folder(args.out, args.example, args.overwrite)
+            if self.writes
+            else Path()
+        )
+        self.folder = ranks.gather(made)[0]
+        if args.resume:
+            self._restore(header)
+        if len(set(ranks.gather(self.training.progress.steps))) > 1:
+            raise UserError(
+                f"The machines found different checkpoints. Let them all share {self.folder}."
+            )
 
     def _restore(self, header: dict[str, Any]) -> None:
         if not (self.folder / run_folder.CHECKPOINT).exists():
