@@ -1,10 +1,12 @@
 """`Collate` beside plain torch and the libraries that people use for the same job."""
 
+import dataclasses
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,6 +15,8 @@ from collatekit import Collate, Pad
 from .race import Row, Work, race, read, speedup
 
 Samples = list[dict[str, Any]]
+
+IMAGE_BATCHES = 8
 
 
 def token_work(collate: Callable[[Samples], Any], count: int, tensors: bool) -> Work:
@@ -74,10 +78,36 @@ def tensordict_tokens(count: int) -> Work:
 
 
 def image_work(collate: Callable[[Samples], torch.Tensor]) -> Work:
+    """Batches of several shapes, each alive until the next is there, as in a training loop.
+
+    One batch over and over would get the same block of memory back every time.
+    """
     torch.manual_seed(0)
-    images = [torch.rand(128, *size) for size in torch.randint(16, 65, (16, 2)).tolist()]
-    # New dicts for every call, because MONAI overwrites them with its padded images.
-    return Work(lambda s: read(collate(s)), lambda: [{"x": x} for x in images], 5, outputs=list)
+    sides = torch.randint(16, 65, (IMAGE_BATCHES, 16, 2)).tolist()
+    batches = [[torch.rand(128, *size) for size in sizes] for sizes in sides]
+
+    def run(fresh: list[Samples]) -> Any:
+        while fresh:
+            batch = read(collate(fresh.pop()))
+        return batch
+
+    def prepare() -> list[Samples]:  # new dicts, because MONAI overwrites them
+        return [[{"x": image} for image in images] for images in batches]
+
+    return Work(run, prepare, share=IMAGE_BATCHES, outputs=list)
+
+
+def only_zeros() -> Work:
+    """What no collate can do without: writing every byte of the batch once."""
+    memory = np.ones((16, 128, 64, 64), np.float32).reshape(-1)
+
+    def run(samples: Samples) -> torch.Tensor:
+        height, width = (max(sample["x"].shape[dim] for sample in samples) for dim in (1, 2))
+        batch = memory[: 16 * 128 * height * width]
+        batch.view(np.uint8).fill(0)
+        return torch.from_numpy(batch)
+
+    return dataclasses.replace(image_work(run), outputs=None)
 
 
 def our_images() -> Work:
@@ -122,6 +152,11 @@ def rows() -> Iterator[Row]:
     yield speedup(work, "transformers' `DataCollatorWithPadding`", ours, transformers, 10)
 
     work = "16 images of 128 channels, sides 16 to 64"
-    ours, loop, monai = race([our_images, loop_images, monai_images], turns=9)
+    ours, loop, monai, zeros = race([our_images, loop_images, monai_images, only_zeros], turns=9)
     yield speedup(work, "a zeros-and-copy loop", ours, loop, 1)
     yield speedup(work, "MONAI's `pad_list_data_collate`", ours, monai, 8)
+    yield speedup(work, "only zeroing a batch whose memory is there already", ours, zeros, None)
+
+    threads = torch.get_num_threads()
+    ours, loop = race([our_images, loop_images], turns=9, threads=threads)
+    yield speedup(f"the same on {threads} threads", "a zeros-and-copy loop", ours, loop, 1)

@@ -48,9 +48,9 @@ def race(contenders: list[Callable[[], Work]], turns: int, threads: int = 1) -> 
     for process, (_, theirs) in zip(processes, ends, strict=True):
         process.start()
         theirs.close()
-    first, *others = [ours.recv() for ours, _ in ends]
-    for outputs in others:
-        np.testing.assert_equal(outputs, first)
+    results = [outputs for ours, _ in ends if (outputs := ours.recv())]
+    for outputs in results[1:]:
+        np.testing.assert_equal(outputs, results[0])
 
     seconds: list[list[float]] = [[] for _ in contenders]
     for _ in range(turns):

@@ -112,7 +112,7 @@ def rows(data: Path, signs_folder: Path) -> Iterator[Row]:
     yield padding_row("Hinglish-TOP", sentences(data).sizes, sum, "≤ 10%")
 
     threads = torch.get_num_threads()
-    ours, naive = race([partial(image_epoch, signs_folder, b) for b in (True, False)], 3, threads)
+    ours, naive = race([partial(image_epoch, signs_folder, b) for b in (True, False)], 5, threads)
     work = "a training epoch on the GTSRB subset, bucketed and masked"
     yield speedup(work, "random batches, zero-padded", ours, naive, 3)
 

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from . import memory
+
 _SHARE_FROM_BYTES = 2**16  # below this, the copy into shared memory costs less than the detour
 SCATTER_UP_TO = 2048  # elements per sample; above this, a copy per sample is faster
+_THREADS_FROM = 2**17  # elements per padded sample, from which torch's threads pay
 _TABLE_UP_TO = 256  # positions; all the tables up to there take 6 MB per side
 _NUMPY_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -49,13 +52,18 @@ def concatenate(tensors: list[Tensor], dim: int, total: int) -> Tensor:
 
 
 def pad_by_copy(tensors: list[Tensor], shape: Sequence[int], value: complex, side: str) -> Tensor:
-    """Fill each row of a batch of `shape`, and copy its sample in while the row is in the cache."""
+    """A batch of `shape`. NumPy fills each row just before its copy, while it is in the cache."""
     out = _shared(shape, tensors)
     is_zero = value == 0 and math.copysign(1, value.real) == 1
     fill = out is None or not is_zero  # new shared memory is all zero bytes already
-    out = tensors[0].new_empty(shape) if out is None else out
-    # NumPy is faster on one thread, as in a worker. Torch is for gradients and other devices.
-    in_numpy = all(map(_suits_numpy, tensors))
+    plain = all(map(_suits_numpy, tensors))
+    if out is None:
+        out = memory.empty(shape, tensors[0]) if plain else tensors[0].new_empty(shape)
+    # NumPy is faster on one thread, as in a worker. Torch is for gradients and other devices too.
+    threaded = torch.get_num_threads() > 1 and math.prod(shape[1:]) >= _THREADS_FROM
+    in_numpy = plain and not threaded
+    if fill and not in_numpy:
+        out.fill_(value)
     target: Any = out.numpy() if in_numpy else out
     for row, tensor in enumerate(tensors):
         corner = [
@@ -64,7 +72,7 @@ def pad_by_copy(tensors: list[Tensor], shape: Sequence[int], value: complex, sid
         ]
         if fill and in_numpy and is_zero:
             target[row].reshape(-1).view(np.uint8).fill(0)  # as bytes, it is a memset
-        elif fill:
+        elif fill and in_numpy:
             target[row] = value
         target[(row, *corner)] = tensor.numpy() if in_numpy else tensor
     return out

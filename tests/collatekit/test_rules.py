@@ -3,6 +3,7 @@ import array
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 from torch import tensor
@@ -133,6 +134,20 @@ def test_multiple_of_and_size_apply_per_dim():
     images = [torch.ones(3, 5, 9), torch.ones(3, 8, 2)]
     assert Pad(dims=(1, 2), multiple_of=8)(images).data.shape == (2, 3, 8, 16)
     assert Pad(dims=(2, 1), size=(10, 12))(images).data.shape == (2, 3, 12, 10)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8, torch.bool])
+@pytest.mark.parametrize("value", [0, 1])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_batch_of_several_megabytes_equals_torchs_padding(dtype, value, threads, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(threads)
+    images = [torch.randint(2, (3, *size)).to(dtype) for size in [(1024, 7), (5, 1000)]]
+    margins = [(0, 1000 - x.shape[2], 0, 1024 - x.shape[1]) for x in images]
+    expected = [F.pad(x, margin, value=value) for x, margin in zip(images, margins, strict=True)]
+    batch = Pad(value, dims=(-2, -1))(images).data
+    assert batch.dtype == dtype
+    assert torch.equal(batch, torch.stack(expected))
 
 
 def test_a_batch_of_empty_lists_takes_the_pinned_dtype():
