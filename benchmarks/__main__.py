@@ -58,7 +58,8 @@ def plot(rows: list[Row], path: Path) -> None:
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="times as fast", xlim=(0.7, 2 * max(ratios.values(), default=1)))
+    limits = min([1, *ratios.values()]) / 2, max([1, *ratios.values()]) * 2
+    axes.set(xscale="log", xlabel="times as fast", xlim=limits)
     axes.tick_params(axis="y", labelsize=8)
     axes.invert_yaxis()
     figure.savefig(path, dpi=100)

@@ -21,20 +21,15 @@ def stored_run(release, example, folder):
     return record
 
 
-def number_or_word(word):
-    try:
-        return float(word)
-    except ValueError:
-        return word
-
-
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_stored_run_predicts_what_it_did(release, example, tmp_path):
     record, (_, inputs) = stored_run(release, example, tmp_path), write_data(example, tmp_path)
     lines = output_of(f"{example}.predict", "--run", tmp_path, *inputs)
-    for line, recorded in zip(lines, record["predictions"], strict=True):
-        now, then = (list(map(number_or_word, text.split())) for text in (line, recorded))
-        assert now == pytest.approx(then, rel=1e-5)
+    if example == "sparse_tuples":
+        recorded = list(map(float, record["predictions"]))
+        assert list(map(float, lines)) == pytest.approx(recorded, rel=1e-5)
+    else:
+        assert lines == record["predictions"]
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
