@@ -10,12 +10,12 @@ import torch
 import tyro
 from torch.utils.data import Dataset
 
-from examplekit.args import parse, require_at_least
+from examplekit.args import TrainArgs, parse, require_at_least
 from examplekit.errors import UserError, note, run_command
-from examplekit.splits import Splits
+from examplekit.splits import Splits, complete
 from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import ReaderArgs, read_images
-from image_variable_size.synthetic import Patch
+from image_variable_size.synthetic import Patch, synthetic_splits
 
 Source = ImageFile | Patch
 
@@ -32,6 +32,16 @@ class ImageDataset(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {"x": torch.from_numpy(self.images[index].load()), "y": self.labels[index]}
+
+
+@dataclass
+class DataArgs(ReaderArgs, TrainArgs):
+    """The flags that every example trains with, and this one's reader's."""
+
+
+def load_splits(args: DataArgs) -> Splits[Source]:
+    found: dict[str, Any] = read_images(Path(args.data), args) if args.data else synthetic_splits()
+    return complete(found, args.seed, args.limit)
 
 
 def class_names(splits: Splits[Source]) -> list[str]:

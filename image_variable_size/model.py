@@ -4,10 +4,9 @@ B images, C channels, H × W padded pixels, G groups of channels. Each image lie
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-GRID = 12
+GRID = 12  # cells along each side, when every image is pooled to one size
 
 
 def pixel_mask(sizes: Tensor, images: Tensor) -> Tensor:
@@ -17,27 +16,20 @@ def pixel_mask(sizes: Tensor, images: Tensor) -> Tensor:
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-def barrier(mask: Tensor, like: Tensor) -> Tensor:
-    """-inf on padding, else 0. Unlike masked_fill, adding it costs nothing in the backward pass."""
-    return torch.where(mask, 0.0, -torch.inf).to(like.dtype)
-
-
 class MaskedGroupNorm(nn.GroupNorm):
     """Normalises each image by its own real pixels, in training too, and zeroes its padding."""
 
     def forward(self, x: Tensor, mask: Tensor, relu: bool = False) -> Tensor:  # type: ignore[override]
-        count = mask.sum((1, 2, 3)).view(-1, 1, 1) * (self.num_channels // self.num_groups)
-        real = mask.to(x.dtype)
-        x = x * real
-        groups = x.reshape(len(x), self.num_groups, -1)
-        mean = groups.sum(2, keepdim=True) / count  # [B, G, 1]
-        # groups.square(), with a backward that goes over the pixels once instead of three times.
-        squares = F.mse_loss(groups, x.new_zeros(()).expand_as(groups), reduction="none")
-        variance = (squares.sum(2, keepdim=True) / count - mean.square()).clamp(min=0)
-        scale = (variance + self.eps).rsqrt() * self.weight.view(self.num_groups, -1)
-        shift = self.bias.view(self.num_groups, -1) - mean * scale  # [B, G, C / G]
-        x = (x * scale.view(len(x), -1, 1, 1)).add_(shift.view(len(x), -1, 1, 1))
-        return x.add_(barrier(mask, x)).relu_() if relu else x.mul_(real)  # ReLU makes -inf zero
+        groups = x.unflatten(1, (self.num_groups, -1))  # [B, G, C / G, H, W]
+        real, dims = mask[:, None].to(x.dtype), (2, 3, 4)  # [B, 1, 1, H, W]
+        count = real.sum(dims, keepdim=True) * groups.shape[2]
+        mean = (groups * real).sum(dims, keepdim=True) / count
+        centred = (groups - mean) * real
+        variance = centred.square().sum(dims, keepdim=True) / count
+        scale = self.weight.view(self.num_groups, -1, 1, 1) / (variance + self.eps).sqrt()
+        shift = self.bias.view(self.num_groups, -1, 1, 1)
+        x = ((centred * scale + shift) * real).flatten(1, 2)  # [B, C, H, W]
+        return x.relu() if relu else x
 
 
 class MaskedBlock(nn.Module):
@@ -66,10 +58,12 @@ def average_to_grid(x: Tensor, sizes: Tensor, cells: int) -> Tensor:
         step = lengths.view(-1, 1, 1).to(x.dtype) / cells
         start = step * torch.arange(cells, device=x.device)[:, None]
         pixel = torch.arange(padded, device=x.device)
-        return ((start + step).minimum(pixel + 1) - start.maximum(pixel)).clamp(min=0) / step
+        overlap = torch.minimum(start + step, pixel + 1) - torch.maximum(start, pixel)
+        return overlap.clamp(min=0) / step
 
     rows, columns = shares(sizes[:, 0], x.shape[2]), shares(sizes[:, 1], x.shape[3])
-    return torch.einsum("bih,bchj->bcij", rows, torch.einsum("bchw,bjw->bchj", x, columns))
+    x = torch.einsum("bchw,bjw->bchj", x, columns)  # [B, C, H, cells]
+    return torch.einsum("bchj,bih->bcij", x, rows)
 
 
 def plain_block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -100,14 +94,18 @@ class MaskedConvNet(nn.Module):
         means = x.sum((2, 3)) / sizes.prod(1, keepdim=True)  # [B, C], over the real area
         brightness = means.asinh()  # which standardising removes, and which may matter
 
-        # Centred first, or a large offset would drown the variance in rounding.
-        x = self.standardise(x - means.mean(1).view(-1, 1, 1, 1), mask)
+        x = self.standardise(x, mask)
         for block in self.blocks:
             x, sizes = block(x, sizes)
 
         # What is there, at its true size in pixels. Padding must never be the maximum.
-        peaks = (x + barrier(pixel_mask(sizes, x), x)).flatten(2).max(2).values  # [B, 48]
+        peaks = x.masked_fill(~pixel_mask(sizes, x), -torch.inf).flatten(2).max(2).values  # [B, 48]
         # The shapes that it forms, whatever the image's size.
         grid = average_to_grid(x, sizes, GRID)
         layout = self.layout(grid).flatten(2).max(2).values  # [B, 128]
         return self.head(torch.cat([brightness, peaks, layout], dim=1))
+
+
+def barrier(mask: Tensor, like: Tensor) -> Tensor:
+    """The mask in the form that is added, as to attention scores: -inf on padding, else 0."""
+    return torch.where(mask, 0.0, -torch.inf).to(like.dtype)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 import tyro
 from torch.utils.data import DataLoader
 
@@ -12,8 +11,9 @@ from collatekit import BucketBatchSampler
 from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import run_command
 from examplekit.run_folder import load_trained
+from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
-from image_variable_size.fixed import classify, make_collate
+from image_variable_size.fixed import classify
 from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model
@@ -29,7 +29,6 @@ class Args(PredictArgs):
     """Image or .npy files. They are shrunk or resized as in training."""
 
 
-@torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_prediction(Args, argv)
     setup, weights = load_trained(args.run, "image_variable_size")

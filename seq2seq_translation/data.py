@@ -10,9 +10,11 @@ import tyro
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from examplekit.args import parse
+from examplekit.args import TrainArgs, parse
 from examplekit.errors import run_command
+from examplekit.splits import Splits, complete
 from seq2seq_translation.readers import Pair, ReaderArgs, read_pairs
+from seq2seq_translation.synthetic import synthetic_splits
 from seq2seq_translation.vocab import Vocabulary
 
 
@@ -33,6 +35,18 @@ class TranslationDataset(Dataset[dict[str, Tensor]]):
         source, target = self.ids[index]
         # The extra brackets are the leading 1 that a tokenizer's return_tensors="pt" also adds.
         return {"input": torch.tensor([source]), "output": torch.tensor([target])}
+
+
+@dataclass
+class DataArgs(ReaderArgs, TrainArgs):
+    """The flags that every example trains with, and this one's reader's."""
+
+
+def load_splits(args: DataArgs) -> tuple[Splits[Pair], Vocabulary]:
+    """The pairs, and the vocabulary of those that are trained on."""
+    found = read_pairs(args.data, args) if args.data else synthetic_splits()
+    splits = complete(found, args.seed, args.limit)
+    return splits, Vocabulary.from_pairs(splits.train)
 
 
 @dataclass

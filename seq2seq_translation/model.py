@@ -18,6 +18,11 @@ def real_steps(lengths: Tensor, tokens: Tensor) -> Tensor:
     return torch.arange(len(tokens), device=tokens.device)[:, None] < lengths.to(tokens.device)
 
 
+def length_limits(lengths: Tensor) -> Tensor:
+    """Each translation's own limit. One from the padded length would depend on the batch."""
+    return 2 * lengths + 10
+
+
 class Encoded(NamedTuple):
     tokens: Tensor  # [B, 1, S]
     real: Tensor  # [B, 1, S]
@@ -56,8 +61,10 @@ class Translator(nn.Module):
         outputs, (hidden, cell) = self.encoder(packed)  # hidden, cell [2, B, D]
         memory, _ = pad_packed_sequence(outputs, batch_first=True, total_length=len(source))
         real = real_steps(lengths, source)
-        state = torch.cat([*hidden], dim=1)[None], torch.cat([*cell], dim=1)[None]  # [1, B, 2D]
-        return Encoded(source.T[:, None], real.T[:, None], self.dropout(memory)), state
+        # The decoder starts from both directions' last states, side by side.
+        hidden = torch.cat([hidden[:1], hidden[1:]], dim=2)  # [1, B, 2D]
+        cell = torch.cat([cell[:1], cell[1:]], dim=2)
+        return Encoded(source.T[:, None], real.T[:, None], self.dropout(memory)), (hidden, cell)
 
     def decode(self, previous: Tensor, source: Encoded, state: State) -> tuple[Tensor, State]:
         # No packing here: the decoder reads left to right, so padding comes after all that is real.
@@ -74,18 +81,18 @@ class Translator(nn.Module):
         words = words.scatter_add(2, source.tokens.expand_as(attention), (1 - write) * attention)
         return words.transpose(0, 1), state
 
+    def allowed_words(self, source: Tensor, lengths: Tensor) -> Tensor:
+        """[B, V], True for END, the known words, and what each sentence's own tokens can copy."""
+        ids = torch.arange(self.embedding.num_embeddings, device=source.device)
+        allowed = ((ids >= self.first_word) | (ids == END)).repeat(len(lengths), 1)
+        return allowed.scatter(1, source.masked_fill(~real_steps(lengths, source), END).T, True)
+
     @torch.no_grad()
     def translate(self, source: Tensor, lengths: Tensor) -> list[list[int]]:
         """Greedy translations of a whole batch at once, without START and END."""
         encoded, state = self.encode(source, lengths)
-        allowed = (
-            torch.arange(self.embedding.num_embeddings, device=source.device) >= self.first_word
-        )
-        allowed = allowed.repeat(len(lengths), 1)  # [B, V]
-        allowed.scatter_(1, source.masked_fill(~real_steps(lengths, source), END).T, True)
-        allowed[:, END] = True
-        # Each sentence has its own limit. One from the padded length would depend on the batch.
-        limits = 2 * lengths.to(source.device) + 10
+        allowed = self.allowed_words(source, lengths)  # [B, V]
+        limits = length_limits(lengths).to(source.device)
 
         steps = [torch.full_like(limits, START)]
         finished = torch.zeros_like(limits, dtype=torch.bool)

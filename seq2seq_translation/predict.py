@@ -1,20 +1,28 @@
 """Translate sentences with a saved run."""
 
+import os
+import sys
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import tyro
 from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler
-from examplekit.args import PredictArgs, parse_prediction
-from examplekit.errors import run_command
+from examplekit.args import PredictArgs, parse_prediction, require_at_least
+from examplekit.errors import UserError, note, run_command
 from examplekit.run_folder import load_trained
+from examplekit.text import decode_text
+from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
-from seq2seq_translation.fixed import COLLATE, translate
-from seq2seq_translation.model import Translator
+from seq2seq_translation.evaluation import translate
+from seq2seq_translation.model import PAD, Translator
 from seq2seq_translation.readers import check_length
 from seq2seq_translation.vocab import FIRST_WORD, Vocabulary
+
+WIDEST_COLUMN = 60  # so that one long sentence doesn't push all translations off the screen
 
 
 @dataclass
@@ -23,24 +31,75 @@ class Args(PredictArgs):
 
     inputs: tyro.conf.Positional[tuple[str, ...]] = ()
     """Sentences, each in quotes."""
+    input: str | None = None
+    """A text file with one sentence a line, or - for standard input. Blank lines stay blank."""
+    encoding: str | None = None
+    """The encoding of --input, if it isn't UTF-8, UTF-16 or cp1252."""
+    beam: int = 1
+    """How many beginnings of a translation to follow at once. 1 is greedy."""
+    pretty: bool = False
+    """Print each sentence beside its translation."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, beam=1)
+
+    def check_inputs(self) -> None:
+        if self.inputs and self.input is not None:
+            raise UserError("There are sentences and an --input too. Give one or the other.")
+        if not self.inputs and not self.input:
+            raise UserError("There is nothing to predict. Give sentences, or --input FILE.")
+
+
+def read_sentences(args: Args) -> list[str]:
+    if args.input is None:
+        for number, sentence in enumerate(args.inputs, 1):
+            check_length(sentence, f"sentence {number}")
+            if sentence == "-" or os.path.isfile(sentence):
+                note(f"{sentence} is taken for a sentence. To read from it, use --input {sentence}")
+        return list(args.inputs)
+    name = "standard input" if args.input == "-" else args.input
+    raw = sys.stdin.buffer.read() if args.input == "-" else Path(args.input).read_bytes()
+    text = decode_text(raw, name, args.encoding)
+    # Not splitlines(), which also splits at characters that other tools don't count as line ends.
+    lines = text.removesuffix("\n").split("\n") if text else []
+    for number, line in enumerate(lines, 1):
+        check_length(line, f"{name}:{number}")
+    return lines
+
+
+def screen_width(text: str) -> int:
+    """Accents and vowel signs above or below take no column, and Chinese characters two."""
+    spacing = [c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf")]
+    return sum(2 if unicodedata.east_asian_width(c) in ("W", "F") else 1 for c in spacing)
+
+
+def side_by_side(sentences: list[str], translations: list[str]) -> list[str]:
+    sentences = [" ".join(sentence.split()) for sentence in sentences]
+    width = min(max(map(screen_width, sentences), default=0), WIDEST_COLUMN)
+    return [
+        f"{source}{' ' * (width - screen_width(source))}  |  {target}" if source else ""
+        for source, target in zip(sentences, translations, strict=True)
+    ]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_prediction(Args, argv)
-    for number, sentence in enumerate(args.inputs, 1):
-        check_length(sentence, f"sentence {number}")
     setup, weights = load_trained(args.run, "seq2seq_translation")
     vocabulary = Vocabulary(setup["words"])
     model = Translator(len(vocabulary), FIRST_WORD)
     model.load_state_dict(weights)
 
-    dataset = TranslationDataset.from_pairs([(text, "") for text in args.inputs], vocabulary)
+    sentences = read_sentences(args)
+    pairs = [(sentence, "") for sentence in sentences if sentence.strip()]
+    dataset = TranslationDataset.from_pairs(pairs, vocabulary)
     sampler = BucketBatchSampler(dataset.sizes, batch_size=args.batch_size, shuffle=False)
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=COLLATE)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=Collater(pad_index=PAD))
     # In float64, so that rounding, which does vary with the batch, can't tip a close call.
-    translations = translate(model.double().eval(), loader)
-    for sentence, translation in zip(args.inputs, translations, strict=True):
-        print(translation if sentence.strip() else "")
+    translations = iter(translate(model.double().eval(), loader, args.beam))
+    lines = [next(translations) if sentence.strip() else "" for sentence in sentences]
+    for line in side_by_side(sentences, lines) if args.pretty else lines:
+        print(line)
 
 
 if __name__ == "__main__":

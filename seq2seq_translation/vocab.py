@@ -34,6 +34,8 @@ def tokenise(text: str) -> list[str]:
 class Vocabulary:
     """One vocabulary for both languages, so that a source word can be copied."""
 
+    first_word = FIRST_WORD
+
     def __init__(self, words: list[str]) -> None:
         self.words = words
         self.ids = {word: index for index, word in enumerate(words, FIRST_WORD)}

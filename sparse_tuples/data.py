@@ -11,10 +11,12 @@ import tyro
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from examplekit.args import parse
+from examplekit.args import TrainArgs, parse
 from examplekit.errors import note, run_command
+from examplekit.splits import Splits, complete
 from sparse_tuples.readers import ReaderArgs, read_records
 from sparse_tuples.records import Record
+from sparse_tuples.synthetic import synthetic_splits
 
 MAX_KNOWN_IDS = 200_000
 
@@ -29,6 +31,16 @@ class SparseDataset(Dataset[Record]):
 
     def __getitem__(self, index: int) -> Record:
         return self.records[index]
+
+
+@dataclass
+class DataArgs(ReaderArgs, TrainArgs):
+    """The flags that every example trains with, and this one's reader's."""
+
+
+def load_splits(args: DataArgs) -> Splits[Record]:
+    found = read_records(Path(args.data), args) if args.data else synthetic_splits()
+    return complete(found, args.seed, args.limit)
 
 
 def known_ids(records: list[Record]) -> Tensor:

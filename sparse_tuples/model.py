@@ -13,6 +13,16 @@ def compress(values: Tensor) -> Tensor:
     return values.sign() * values.abs().log1p()
 
 
+def reciprocal(values: Tensor) -> Tensor:
+    """1 / values, and 0 where that isn't finite, as for an empty record or a constant."""
+    return values.reciprocal().nan_to_num(posinf=0)
+
+
+def spread(values: Tensor) -> Tensor:
+    """Each column's standard deviation, and exactly 0 for a constant, which rounding may miss."""
+    return values.std(0, correction=0) * (values.amax(0) > values.amin(0))
+
+
 class BagRegressor(nn.Module):
     known_ids: Tensor
     scalar_mean: Tensor
@@ -43,16 +53,18 @@ class BagRegressor(nn.Module):
             nn.GELU(),
             nn.Linear(hidden, targets),
         )
-        for name, width in (("scalar", 3), ("target", targets)):
-            self.register_buffer(f"{name}_mean", torch.zeros(width))
-            self.register_buffer(f"{name}_scale", torch.ones(width))
+        self.register_buffer("scalar_mean", torch.zeros(3))
+        self.register_buffer("scalar_scale", torch.ones(3))
+        self.register_buffer("target_mean", torch.zeros(targets))
+        self.register_buffer("target_scale", torch.ones(targets))
 
     def fit_scales(self, scalars: Tensor, targets: Tensor) -> None:
         """Standardise by the training data. A constant gets scale 0: it is predicted exactly."""
-        for name, values in (("scalar", compress(scalars.double())), ("target", targets.double())):
-            varies = values.amax(0) > values.amin(0)  # the std of a constant needn't round to 0
-            self.get_buffer(f"{name}_mean").copy_(values.mean(0))
-            self.get_buffer(f"{name}_scale").copy_(values.std(0, correction=0) * varies)
+        scalars, targets = compress(scalars.double()), targets.double()
+        self.scalar_mean.copy_(scalars.mean(0))
+        self.scalar_scale.copy_(spread(scalars))
+        self.target_mean.copy_(targets.mean(0))
+        self.target_scale.copy_(spread(targets))
 
     def forward(
         self,
@@ -68,7 +80,7 @@ class BagRegressor(nn.Module):
         padded     [B, L], with `mask` [B, L]
         same size  [B, L]
         """
-        if offsets is None:
+        if offsets is None:  # a rectangle is packed records of one length
             if mask is not None:
                 weights = weights.masked_fill(~mask, 0)  # so the padding adds nothing to any sum
             offsets = torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1]
@@ -88,14 +100,10 @@ class BagRegressor(nn.Module):
 
     def rows_of(self, ids: Tensor) -> Tensor:
         """Each id's row in the embedding, or 0 if it is unknown."""
-        after = torch.searchsorted(self.known_ids, ids, right=True)
-        return after * (after > torch.searchsorted(self.known_ids, ids))
+        below = torch.searchsorted(self.known_ids, ids)  # how many known ids are smaller
+        up_to = torch.searchsorted(self.known_ids, ids, right=True)  # smaller, or equal
+        return torch.where(up_to > below, up_to, 0)
 
     def losses(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """[B], the mean squared error in units of each target's spread."""
         return ((predictions - targets) * reciprocal(self.target_scale)).square().mean(1)
-
-
-def reciprocal(values: Tensor) -> Tensor:
-    """1 / values, and 0 where that isn't finite, as for an empty record or a constant."""
-    return values.reciprocal().nan_to_num(posinf=0)

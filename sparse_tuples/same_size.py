@@ -4,10 +4,8 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 from torch.utils.data import Sampler
 
-from collatekit.grouping import split_until
 from examplekit import ranks
 from examplekit.args import TrainArgs
 from examplekit.batching import share_out, too_few_for_ranks
@@ -45,11 +43,14 @@ class SameSizeBatchSampler(Sampler[list[int]]):
         rng, batches = random.Random(f"{self.seed} {self.epoch}"), []
         self.epoch += 1
         for indices, step in self.groups:
-            order = np.array(rng.sample(indices, len(indices)))
+            order = rng.sample(indices, len(indices))
             batches += [order[start : start + step] for start in range(0, len(order), step)]
-        batches = split_until(batches, len(self) * self.world_size)  # equal steps on every rank
-        for batch in rng.sample(batches, len(batches))[self.rank :: self.world_size]:
-            yield batch.tolist()
+        while len(batches) % self.world_size:  # halve the largest, for equal steps on every rank
+            largest = max(batches, key=len)
+            half = (len(largest) + 1) // 2
+            batches.append(largest[half:])
+            del largest[half:]
+        yield from rng.sample(batches, len(batches))[self.rank :: self.world_size]
 
 
 def same_size_sampler(args: TrainArgs, sizes: Sequence[int], training: bool) -> Iterable[list[int]]:

@@ -1,1 +1,24 @@
-"""What the examples share besides batching: the loop, run folders, plots and file readers."""
+"""What the examples share besides batching: run folders, plots, flags and file readers.
+
+It serves an example's loop, and `loop.py` shows how. These are the names that a `fixed.py` needs.
+"""
+
+from .args import parse_training, require_at_least
+from .batching import batch_sampler, in_dataset_order, on_device, ordinary_batch
+from .errors import UserError, note, run_command
+from .loop import Training
+from .run import Run
+
+__all__ = [
+    "Run",
+    "Training",
+    "UserError",
+    "batch_sampler",
+    "in_dataset_order",
+    "note",
+    "on_device",
+    "ordinary_batch",
+    "parse_training",
+    "require_at_least",
+    "run_command",
+]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -44,7 +44,9 @@ class TrainArgs:
     no_bucket: bool = False
     """Batch at random instead of by size."""
     plain: bool = False
-    """Collate with this example's collate.py instead of collatekit."""
+    """Insist on this example's collate.py, which the default --strategy uses anyway."""
+    collatekit: bool = field(default=False, kw_only=True)
+    """Collate with collatekit instead of collate.py. The losses are the same."""
     limit: int | None = None
     """Train on this many samples, taken at random."""
     resume: bool = False
@@ -64,6 +66,7 @@ class TrainArgs:
             ("batch_size", "budget"),
             ("no_bucket", "budget"),
             ("resume", "overwrite"),
+            ("plain", "collatekit"),
         ]:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"{flag(first)} and {flag(second)} exclude each other. Drop one.")
@@ -79,7 +82,7 @@ class TrainArgs:
     def saved(self) -> dict[str, Any]:
         """The flags that describe the run itself, rather than this start of it."""
         flags = dataclasses.asdict(self)
-        for name in ("out", "device", "num_workers", "resume", "overwrite", "wandb"):
+        for name in ("out", "device", "num_workers", "collatekit", "resume", "overwrite", "wandb"):
             del flags[name]
         if self.data and Path(self.data).exists():
             flags["data"] = str(Path(self.data).resolve())
@@ -96,6 +99,10 @@ class PredictArgs:
 
     def __post_init__(self) -> None:
         require_at_least(self, batch_size=1)
+
+    def check_inputs(self) -> None:
+        if not self.inputs:
+            raise UserError("There is nothing to predict. Give one or more inputs after the flags.")
 
 
 def flag(name: str) -> str:
@@ -128,8 +135,7 @@ def parse_prediction(cls: type[Predict], argv: Sequence[str] | None) -> Predict:
     end = words.index("--") if "--" in words else len(words)
     args = parse(cls, words[:end])
     args.inputs += tuple(words[end + 1 :])
-    if not args.inputs:
-        raise UserError("There is nothing to predict. Give one or more inputs after the flags.")
+    args.check_inputs()
     return args
 
 

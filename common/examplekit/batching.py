@@ -1,7 +1,7 @@
 """The samplers that the flags ask for, and results put back in the order given."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
@@ -50,11 +50,27 @@ def too_few_for_ranks(samples: int) -> UserError:
     )
 
 
-def per_sample(model: nn.Module, loader: Any, run: Callable[[Any], list[Result]]) -> list[Result]:
-    """What `run(batch)` gives for each sample, once, from all ranks, in the dataset's order."""
+def on_device(loader: Any, model: nn.Module) -> Iterator[Any]:
+    """The loader's batches, each moved to where the model is."""
     device = next(model.parameters()).device
-    results = [result for batch in loader for result in run(to_device(batch, device))]
+    return (to_device(batch, device) for batch in loader)
+
+
+def in_dataset_order(results: list[Result], loader: Any) -> list[Result]:
+    """This rank's `results`, one per sample as the loader gave them, joined with the others'."""
     indices = [index for batch in loader.batch_sampler for index in batch]
     shares = ranks.gather(list(zip(indices, results, strict=True)))
     by_index = dict(pair for share in shares for pair in share)
     return [by_index[index] for index in range(len(loader.dataset))]
+
+
+def per_sample(model: nn.Module, loader: Any, run: Callable[[Any], list[Result]]) -> list[Result]:
+    """What `run(batch)` gives for each sample, once, from all ranks, in the dataset's order."""
+    return in_dataset_order([x for batch in on_device(loader, model) for x in run(batch)], loader)
+
+
+def ordinary_batch(loader: Any) -> Any:
+    """A training batch to look at: the last of the first epoch, since the first is the largest."""
+    loader.batch_sampler.set_epoch(0)
+    *_, indices = loader.batch_sampler
+    return loader.collate_fn([loader.dataset[index] for index in indices])

@@ -1,4 +1,12 @@
-"""The training loop. It knows nothing of files, plots or wandb."""
+"""What a training loop needs around its forward and backward pass. It knows nothing of files.
+
+for _ in training.epochs():
+    for batch in training.batches(loader):
+        total, count = loss(model, batch)
+        total.backward()
+        training.step(total, count)
+    training.end_epoch(evaluate(training.average, validation))
+"""
 
 import copy
 import math
@@ -6,14 +14,13 @@ import os
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -31,7 +38,7 @@ WEIGHT_DECAY = 0.1
 
 @dataclass
 class Task:
-    """What an example hands to the loop."""
+    """A model and its functions, for a program that leaves the loop to `Run.train`."""
 
     model: nn.Module
     train: DataLoader[Any]
@@ -44,17 +51,6 @@ class Task:
     view: Callable[[Any], View]
     # What `loss` is called on, if not the whole batch. The pieces' gradients are added up.
     pieces: Callable[[Any], list[Any]] = lambda batch: [batch]
-
-
-class _WithLoss(nn.Module):
-    """DistributedDataParallel wraps this, so that a task's `loss` gets the bare model."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__()
-        self.model, self.loss = task.model, task.loss
-
-    def forward(self, piece: Any) -> tuple[Tensor, int]:
-        return self.loss(self.model, piece)
 
 
 @dataclass
@@ -73,15 +69,25 @@ class Progress:
 class Training:
     """A model in training. `state_dict()` between epochs is all that resuming needs."""
 
-    def __init__(self, task: Task, lr: float, seed: int, device: torch.device) -> None:
-        self.task, self.lr, self.seed, self.device = task, lr, seed, device
+    def __init__(
+        self,
+        model: nn.Module,
+        epochs: int,
+        lr: float,
+        seed: int,
+        device: torch.device,
+        label: str = "epoch",
+    ) -> None:
+        self.last_epoch, self.lr, self.seed, self.device = epochs, lr, seed, device
+        self.label = label
         if device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
         # Evaluating a running average of the weights does what a decaying learning rate does,
         # without knowing the last epoch. So a finished run can be resumed for more epochs.
-        self.average = copy.deepcopy(task.model).to(device).eval().requires_grad_(False)
-        self.model = task.model.to(device)
+        self.average: Any = copy.deepcopy(model).to(device).eval().requires_grad_(False)
+        self.model: Any = model.to(device)
+        ranks.copy_from_first([*_tensors(self.model), *_tensors(self.average)])
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(),
             lr,
@@ -89,72 +95,61 @@ class Training:
             fused=device.type in ("cpu", "cuda"),
         )
         self.progress = Progress()
-        self._loss: Any = _WithLoss(task)
-        if ranks.count() > 1:  # BatchNorm's statistics stay per rank until the epoch ends
-            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
+        # `Run` logs and saves through these.
+        self.after_step: Callable[[int, float], None] = lambda step, loss: None
+        self.after_epoch: Callable[[], None] = lambda: None
 
-    def run_epoch(self, label: str, on_step: Callable[[int, float], None] | None = None) -> None:
-        progress, loader = self.progress, self.task.train
-        epoch = len(progress.history)
-        # An epoch depends on the seed, its number and the rank, not on what ran before it.
-        seed_torch(self.seed, epoch, ranks.rank())
+    def epochs(self) -> Iterator[int]:
+        """The epochs that are left, counted from 0."""
+        for epoch in range(len(self.progress.history), self.last_epoch):
+            # An epoch depends on the seed, its number and the rank, not on what ran before it.
+            seed_torch(self.seed, epoch, ranks.rank())
+            self.model.train()
+            self._total, self._terms, self._counts = 0.0, 0, Counter[str]()
+            with ExitStack() as self._open_bar:
+                yield epoch
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """This epoch's batches, on the device. The gradients are cleared before each."""
+        epoch, started = len(self.progress.history), time.perf_counter()
         sampler: Any = loader.batch_sampler
         sampler.set_epoch(epoch)
+        self._bar = tqdm(
+            total=len(loader),
+            desc=f"{self.label} {epoch + 1}/{self.last_epoch}",
+            unit="batch",
+            mininterval=0.5,
+            disable=ranks.rank() > 0,
+        )
+        self._open_bar.enter_context(self._bar)  # it stays, to show the validation score
+        for batch in loader:
+            self.optimizer.zero_grad()
+            yield to_device(batch, self.device, non_blocking=True)
+            self._bar.update()
+        self.progress.seconds += time.perf_counter() - started
+        ranks.copy_from_first([*self.model.buffers(), *self.average.buffers()])  # BatchNorm's
 
-        self.model.train()
-        total, terms, started = 0.0, 0, time.perf_counter()
-        counts = Counter[str]()
-        quiet = ranks.rank() > 0
-        with tqdm(
-            total=len(loader), desc=label, unit="batch", mininterval=0.5, disable=quiet
-        ) as bar:
-            for batch in loader:
-                counts.update(_count(self.task.view(batch)))
-                loss, count = self._step(to_device(batch, self.device, non_blocking=True))
-                total, terms = total + loss, terms + count
-                if on_step:
-                    on_step(progress.steps, loss / count)
-                bar.set_postfix(loss=f"{total / terms:.4f}", refresh=False)
-                bar.update()
-            progress.seconds += time.perf_counter() - started
-            counts = sum(ranks.gather(counts), Counter())
-            progress.samples += counts["samples"]
-            progress.real_positions += counts["real"]
-            progress.all_positions += counts["all"]
-            ranks.copy_from_first([*self.model.buffers(), *self.average.buffers()])
-            metrics = self.evaluate(self.task.validation)
-            name, score = next(iter(metrics.items()))
-            bar.set_postfix({"loss": f"{total / terms:.4f}", f"val {name}": f"{score:.3f}"})
+    def count_padding(self, view: View) -> None:
+        """Count a batch's samples and padding, for the closing table."""
+        padded = [part for part in view.values() if isinstance(part, Padded)]
+        self._counts.update(
+            samples=len(next(iter(view.values()))),
+            real=sum(int(part.sizes.prod(1).sum()) for part in padded),
+            all=sum(len(part) * _padded_area(part) for part in padded),
+        )
 
-        row = {f"validation_{name}": value for name, value in metrics.items()}
-        progress.history.append({"epoch": epoch + 1, "train_loss": total / terms, **row})
-        if score >= progress.best_score:  # of equals, the one trained longer
-            progress.best_epoch, progress.best_score = epoch + 1, score
-            progress.best_weights = {
-                k: v.cpu().clone() for k, v in self.average.state_dict().items()
-            }
-
-    def _step(self, batch: Any) -> tuple[float, int]:
-        self.optimizer.zero_grad()
-        total, terms = 0.0, 0
-        pieces = self.task.pieces(batch)
-        for left, piece in zip(reversed(range(len(pieces))), pieces, strict=True):
-            # Ranks hold different numbers of pieces, so they exchange gradients on the last only.
-            with self._loss.no_sync() if left and ranks.count() > 1 else nullcontext():
-                loss, count = self._loss(piece)
-                loss.backward()
-            total, terms = total + loss.item(), terms + count
-        total, all_terms = ranks.add_up([total, terms], self.device)
-        terms = int(all_terms)
+    def step(self, total: Tensor | float, count: int) -> None:
+        """Update the weights, after `backward()` on a loss `total` summed over `count` targets."""
+        total = total.item() if isinstance(total, Tensor) else total
+        total, terms = ranks.add_up([total, count], self.device)
         if terms == 0:
             raise UserError("A batch holds no targets, so it has no loss. Check the labels.")
+        ranks.add_up_gradients(self.model)
         for parameter in self.model.parameters():
             if parameter.grad is not None:
-                # The mean over all ranks' real targets. DDP has divided by the ranks already.
-                parameter.grad /= terms / ranks.count()
+                parameter.grad /= terms  # the mean over the real targets of all ranks
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=1.0)
-        self._require_finite("loss", total)
-        self._require_finite("gradient of the loss", norm.item())
+        self.require_finite({"loss": total, "gradient of the loss": norm.item()})
 
         self.progress.steps += 1
         self.optimizer.param_groups[0]["lr"] = self.lr * min(1, self.progress.steps / WARMUP_STEPS)
@@ -163,16 +158,34 @@ class Training:
         for average, current in zip(_tensors(self.average), _tensors(self.model), strict=True):
             if average.is_floating_point():
                 average.lerp_(current.detach(), share)
-        return total, terms
 
-    def evaluate(self, loader: DataLoader[Any], best: bool = False) -> Metrics:
-        with torch.no_grad():
-            metrics = self.task.evaluate(self.best_model() if best else self.average, loader)
-        for name, value in metrics.items():
-            self._require_finite(name, value)
-        return metrics
+        self._total, self._terms = self._total + total, self._terms + int(terms)
+        self._bar.set_postfix(loss=f"{self._total / self._terms:.4f}", refresh=False)
+        self.after_step(self.progress.steps, total / terms)
 
-    def best_model(self) -> nn.Module:
+    def end_epoch(self, validation: Metrics) -> None:
+        """The first of the `validation` scores picks the best epoch, and higher is better."""
+        self.require_finite(validation)
+        progress, loss = self.progress, self._total / self._terms
+        name, score = next(iter(validation.items()))
+        self._bar.set_postfix({"loss": f"{loss:.4f}", f"val {name}": f"{score:.3f}"})
+        self._open_bar.close()
+
+        counts = sum(ranks.gather(self._counts), Counter())
+        progress.samples += counts["samples"]
+        progress.real_positions += counts["real"]
+        progress.all_positions += counts["all"]
+        epoch = len(progress.history) + 1
+        row = {f"validation_{name}": value for name, value in validation.items()}
+        progress.history.append({"epoch": epoch, "train_loss": loss, **row})
+        if score >= progress.best_score:  # of equals, the one trained longer
+            progress.best_epoch, progress.best_score = epoch, score
+            progress.best_weights = {
+                k: v.cpu().clone() for k, v in self.average.state_dict().items()
+            }
+        self.after_epoch()
+
+    def best_model(self) -> Any:
         model = copy.deepcopy(self.average).to(self.device)  # .to() lays an RNN's weights out anew
         model.load_state_dict(self.progress.best_weights)
         return model
@@ -191,22 +204,15 @@ class Training:
         self.optimizer.load_state_dict(state.pop("optimizer"))
         self.progress = Progress(**state)
 
-    def _require_finite(self, what: str, value: float) -> None:
-        if not math.isfinite(value):
-            raise UserError(
-                f"The {what} is {value} in epoch {len(self.progress.history) + 1}, so the run was "
-                "stopped, and the last checkpoint is kept. A value that isn't finite usually "
-                f"means that --lr {self.lr:g} is too high, or that the data holds extreme values."
-            )
-
-
-def _count(view: View) -> dict[str, int]:
-    padded = [part for part in view.values() if isinstance(part, Padded)]
-    return {
-        "samples": len(next(iter(view.values()))),
-        "real": sum(int(part.sizes.prod(1).sum()) for part in padded),
-        "all": sum(len(part) * _padded_area(part) for part in padded),
-    }
+    def require_finite(self, values: Metrics) -> None:
+        for what, value in values.items():
+            if not math.isfinite(value):
+                epoch = min(len(self.progress.history) + 1, self.last_epoch)
+                raise UserError(
+                    f"The {what} is {value} in epoch {epoch}, so the run was stopped, and the last "
+                    "checkpoint is kept. A value that isn't finite usually means that "
+                    f"--lr {self.lr:g} is too high, or that the data holds extreme values."
+                )
 
 
 def _padded_area(batch: Padded) -> int:

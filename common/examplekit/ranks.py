@@ -60,6 +60,18 @@ def add_up(values: list[float], device: torch.device) -> list[float]:
     return totals.tolist()
 
 
+def add_up_gradients(model: torch.nn.Module) -> None:
+    """In one exchange per step, however many backward passes each rank has made."""
+    if count() == 1:
+        return
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    own = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
+    joined = torch.cat([gradient.flatten() for gradient in own])
+    dist.all_reduce(joined)
+    for parameter, total in zip(trained, joined.split([p.numel() for p in trained]), strict=True):
+        parameter.grad = torch.empty_like(parameter).copy_(total.view_as(parameter))
+
+
 def copy_from_first(tensors: list[torch.Tensor]) -> None:
     for tensor in tensors if count() > 1 else ():
-        dist.broadcast(tensor, 0)
+        dist.broadcast(tensor.detach(), 0)

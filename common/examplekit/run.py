@@ -4,13 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from . import plots, ranks, run_folder
 from .args import TrainArgs, choose_device, flag
+from .batching import ordinary_batch
 from .errors import UserError, note
 from .files import write_atomically
-from .loop import Metrics, Task, Training, seed_torch
+from .loop import Metrics, Task, Training, View, seed_torch
 from .splits import Splits
 from .tracking import Tracker
 
@@ -27,13 +30,14 @@ class Run:
         self.device = ranks.join(choose_device(args.device))
         self.writes = ranks.rank() == 0
         self.pin_memory = self.device.type == "cuda"
+        self._picture: View | None = None
         seed_torch(args.seed)
 
-    def train(self, task: Task, splits: Splits[Any], setup: dict[str, Any]) -> None:
-        """Train, with a checkpoint after each epoch. `setup` is what `predict` needs to know."""
+    def start(self, model: nn.Module, splits: Splits[Any], setup: dict[str, Any]) -> Training:
+        """Start or resume a training that is saved after each epoch. `setup` is for `predict`."""
         args = self.args
         self.counts = splits.counts()
-        self.training = training = Training(task, args.lr, args.seed, self.device)
+        self.training = training = Training(model, self.epochs, args.lr, args.seed, self.device)
         flags = args.saved() | {"epochs": self.epochs}
         header = {
             "example": args.example,
@@ -56,32 +60,34 @@ class Run:
                 (folder / "metrics.json").unlink(missing_ok=True)  # it would describe fewer epochs
                 run_folder.write_history(folder, training.progress.history)
 
-        save()
-        self.tracker = Tracker(args.wandb and self.writes, args.example, folder, flags)
-        for epoch in range(len(training.progress.history), self.epochs):
-            training.run_epoch(f"epoch {epoch + 1}/{self.epochs}", self.tracker.log_loss)
+        def save_and_log() -> None:
             save()
             self.tracker.log(training.progress.history[-1], training.progress.steps)
 
-    def train_aside(self, label: str, task: Task, test: DataLoader[Any]) -> Metrics:
-        """Train a second model in the same way, such as a baseline, and keep only its score."""
-        training = Training(task, self.args.lr, self.args.seed, self.device)
-        for epoch in range(self.epochs):
-            training.run_epoch(f"{label} {epoch + 1}/{self.epochs}")
-        return training.evaluate(test, best=True)
+        save()
+        self.tracker = Tracker(args.wandb and self.writes, args.example, folder, flags)
+        training.after_step, training.after_epoch = self.tracker.log_loss, save_and_log
+        return training
+
+    def start_aside(self, label: str, model: nn.Module) -> Training:
+        """A second training with the same settings, such as a baseline's. It isn't saved."""
+        return Training(model, self.epochs, self.args.lr, self.args.seed, self.device, label)
 
     def best_model(self) -> Any:
         return self.training.best_model()
 
-    def test(self, loader: DataLoader[Any]) -> Metrics:
-        return self.training.evaluate(loader, best=True)
+    def show_batch(self, view: View) -> None:
+        """What `finish` draws as batch.png."""
+        self._picture = view
 
     def finish(self, scores: dict[str, Metrics], baseline: str, **extra: Any) -> None:
         """Save and print the rows of `scores`. `baseline` says what the row "baseline" is."""
         ranks.leave()
+        for row in scores.values():
+            self.training.require_finite(row)
         if not self.writes:
             return
-        progress, task, folder = self.training.progress, self.training.task, self.folder
+        progress, folder = self.training.progress, self.folder
         speed = progress.samples / progress.seconds
         padding = (
             1 - progress.real_positions / progress.all_positions if progress.all_positions else 0.0
@@ -90,7 +96,8 @@ class Run:
         summary |= {"best_epoch": progress.best_epoch, **extra}
 
         plots.plot_curves(progress.history, progress.best_epoch, folder / "curves.png")
-        plots.plot_batch(task.view(_last_batch(task.train)), folder / "batch.png")
+        if self._picture is not None:
+            plots.plot_batch(self._picture, folder / "batch.png")
         content = {"version": run_folder.FORMAT_VERSION, **scores, **summary}
         write_atomically(folder / "metrics.json", json.dumps(content, indent=2).encode() + b"\n")
         self.tracker.finish(scores, summary, progress.steps)
@@ -104,6 +111,22 @@ class Run:
         print(f"{'samples per second':{width}} {speed:9,.0f}")
         print(f"{'share of padding':{width}} {padding:9.1%}")
         print(f"\nEpoch {progress.best_epoch} was the best on validation. Saved in {folder}")
+
+    def train(self, task: Task, splits: Splits[Any], setup: dict[str, Any]) -> None:
+        """`start` and the whole loop, for a program that has none of its own."""
+        self._task = task
+        _fit(self.start(task.model, splits, setup), task)
+        self.show_batch(task.view(ordinary_batch(task.train)))
+
+    def train_aside(self, label: str, task: Task, test: DataLoader[Any]) -> Metrics:
+        training = self.start_aside(label, task.model)
+        _fit(training, task)
+        with torch.no_grad():
+            return task.evaluate(training.best_model(), test)
+
+    def test(self, loader: DataLoader[Any]) -> Metrics:
+        with torch.no_grad():
+            return self._task.evaluate(self.best_model(), loader)
 
     def _open_folder(self, header: dict[str, Any]) -> None:
         """Make the run's folder or resume from it, and see that all ranks start out alike."""
@@ -151,9 +174,15 @@ class Run:
         print(f"resuming after epoch {done}")
 
 
-def _last_batch(loader: DataLoader[Any]) -> Any:
-    """An ordinary training batch: the first one of a run is the largest."""
-    sampler: Any = loader.batch_sampler
-    sampler.set_epoch(0)
-    *_, indices = sampler
-    return loader.collate_fn([loader.dataset[index] for index in indices])
+def _fit(training: Training, task: Task) -> None:
+    for _ in training.epochs():
+        for batch in training.batches(task.train):
+            total, count = 0.0, 0
+            for piece in task.pieces(batch):
+                loss, targets = task.loss(task.model, piece)
+                loss.backward()
+                total, count = total + loss.item(), count + targets
+            training.step(total, count)
+            training.count_padding(task.view(batch))
+        with torch.no_grad():
+            training.end_epoch(task.evaluate(training.average, task.validation))

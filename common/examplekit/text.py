@@ -7,8 +7,11 @@ from .errors import UserError, note
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text, with no byte-order mark and "\\n" as the only line end."""
-    raw = path.read_bytes()
+    return decode_text(path.read_bytes(), path, encoding)
+
+
+def decode_text(raw: bytes, path: Path | str, encoding: str | None = None) -> str:
+    """The text, with no byte-order mark and "\\n" as the only line end. Errors name `path`."""
     if raw.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or an archive. Unpack it, or save it as text.")
     codec = encoding or json.detect_encoding(raw)  # UTF-8, -16 or -32, with a mark or without

@@ -42,9 +42,8 @@ class Tracker:
             flat = {
                 f"{row}_{name}": x for row, named in scores.items() for name, x in named.items()
             }
-            plots = {
-                name: self.image(str(self.folder / f"{name}.png")) for name in ("curves", "batch")
-            }
+            files = [self.folder / name for name in ("curves.png", "batch.png")]
+            plots = {file.stem: self.image(str(file)) for file in files if file.exists()}
             self.run.log(flat | summary | plots, step=step)
             self.run.finish()
 

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler, Pad, Padded
 from examplekit.errors import UserError
-from examplekit.loop import Task, Training
+from examplekit.loop import Training
 
 LENGTHS = [1, 3, 2, 2]
 
@@ -18,36 +18,45 @@ def whole(batch):
     return [batch.to_packed().values]
 
 
-def training(loss=squares, pieces=whole, scores=(0.0,) * 9):
+def make(epochs=1):
     torch.manual_seed(0)
-    scores, samples = iter(scores), [torch.rand(n, 1) / 4 for n in LENGTHS]
+    samples = [torch.rand(n, 1) / 4 for n in LENGTHS]
     sampler = BucketBatchSampler(LENGTHS, batch_size=4)
-    loader = DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
-    model = nn.Linear(1, 1, bias=False)
-    task = Task(
-        model, loader, loader, loss, lambda *_: {"s": next(scores)}, lambda b: {"x": b}, pieces
-    )
-    return Training(task, lr=1.0, seed=0, device=torch.device("cpu"))
+    training = Training(nn.Linear(1, 1, bias=False), epochs, 1.0, 0, torch.device("cpu"))
+    return training, DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
+
+
+def one_pass(training, loader, loss=squares, pieces=whole):
+    for batch in training.batches(loader):
+        totals, counts = zip(*(loss(training.model, piece) for piece in pieces(batch)), strict=True)
+        for total in totals:
+            total.backward()
+        training.step(sum(totals), sum(counts))
+        training.count_padding({"x": batch})
 
 
 @pytest.mark.parametrize("pieces", [whole, Padded.unbind])
 def test_the_loss_is_the_mean_over_real_targets_however_the_batch_is_cut(pieces):
-    run = training(pieces=pieces)
-    expected = run.model(torch.cat(run.task.train.dataset)).square().mean()
-    [gradient] = torch.autograd.grad(expected, run.model.weight)
-    run.run_epoch("")
-    assert run.progress.history[0]["train_loss"] == pytest.approx(expected.item())
-    torch.testing.assert_close(run.model.weight.grad, gradient)
-    assert (run.progress.real_positions, run.progress.all_positions) == (8, 12)
+    training, loader = make()
+    expected = training.model(torch.cat(loader.dataset)).square().mean()
+    [gradient] = torch.autograd.grad(expected, training.model.weight)
+    training.model.weight.grad = torch.ones(1, 1)  # left over from an earlier step
+    for _ in training.epochs():
+        one_pass(training, loader, pieces=pieces)
+        training.end_epoch({"score": 0.0})
+    assert training.progress.history[0]["train_loss"] == pytest.approx(expected.item())
+    torch.testing.assert_close(training.model.weight.grad, gradient)
+    assert (training.progress.real_positions, training.progress.all_positions) == (8, 12)
 
 
 def test_the_best_epoch_is_picked_on_validation():
-    run, weights = training(scores=[0.1, 0.7, 0.3]), []
-    for _ in range(3):
-        run.run_epoch("")
-        weights.append(run.average.weight.item())
-    assert run.progress.best_epoch == 2
-    assert run.best_model().weight.item() == weights[1] != weights[2]
+    (training, loader), weights = make(epochs=3), []
+    for epoch in training.epochs():
+        one_pass(training, loader)
+        training.end_epoch({"score": [0.1, 0.7, 0.3][epoch]})
+        weights.append(training.average.weight.item())
+    assert training.progress.best_epoch == 2
+    assert training.best_model().weight.item() == weights[1] != weights[2]
 
 
 @pytest.mark.parametrize(
@@ -59,8 +68,9 @@ def test_the_best_epoch_is_picked_on_validation():
     ],
 )
 def test_a_step_that_would_spoil_the_weights_stops_the_run(loss, count, words):
-    run = training(lambda model, _: (loss(model.weight.sum()), count))
-    before = run.model.weight.item()
-    with pytest.raises(UserError, match=words):
-        run.run_epoch("")
-    assert run.model.weight.item() == before
+    training, loader = make()
+    before = training.model.weight.item()
+    for _ in training.epochs():
+        with pytest.raises(UserError, match=words):
+            one_pass(training, loader, lambda model, _: (loss(model.weight.sum()), count))
+    assert training.model.weight.item() == before

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from examplekit import loop
 from seq2seq_translation.synthetic import synthetic_splits
 from tests.helpers import checkpoint_of, flags, metrics_of
 
@@ -58,30 +57,32 @@ def launch(tmp_path_factory):
 
 
 def one_process(folder, way, monkeypatch):
-    """The example's Task, as a single process builds it."""
+    """The example's `fixed`, and the model and validation loader that a single process builds."""
 
-    def stop(training, *_):
-        raise StopIteration(training.task)
+    def stop(training, _, validation):
+        raise StopIteration((training.model.eval(), validation))
 
-    monkeypatch.setattr(loop.Training, "run_epoch", stop)
     example, argv = command(folder, way, "alone", "--overwrite")
+    fixed = importlib.import_module(f"{example}.fixed")
+    monkeypatch.setattr(fixed, "fit", stop)
     with pytest.raises(StopIteration) as stopped:
-        importlib.import_module(f"{example}.fixed").main(argv)
-    return stopped.value.value
+        fixed.main(argv)
+    return fixed, *stopped.value.value
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_the_gradient_is_that_of_one_process_on_the_joined_batch(launch, way, monkeypatch):
     folder, seen, _ = launch
-    task = one_process(folder, way, monkeypatch)
+    fixed, model, _ = one_process(folder, way, monkeypatch)
+    split = fixed.to_inputs if WAYS[way][0] == "image_variable_size" else lambda batch: [batch]
     for steps in zip(*(rank[f"{way}, no dropout"]["steps"] for rank in seen), strict=True):
-        task.model.eval().load_state_dict(steps[0]["weights"])
-        pieces = [piece for step in steps for piece in task.pieces(step["batch"])]
-        sums, counts = zip(*(task.loss(task.model, piece) for piece in pieces), strict=True)
-        task.model.zero_grad()
+        model.load_state_dict(steps[0]["weights"])
+        pieces = [piece for step in steps for piece in split(step["batch"])]
+        sums, counts = zip(*(fixed.loss(model, piece) for piece in pieces), strict=True)
+        model.zero_grad()
         (sum(sums) / sum(counts)).backward()
-        torch.nn.utils.clip_grad_norm_(task.model.parameters(), 1.0)
-        expected = [parameter.grad for parameter in task.model.parameters()]
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        expected = [parameter.grad for parameter in model.parameters()]
         for step in steps:
             torch.testing.assert_close(step["gradients"], expected, atol=1e-6, rtol=1e-4)
 
@@ -94,9 +95,9 @@ def test_each_sample_is_trained_on_and_evaluated_once(launch, way, monkeypatch):
     training = checkpoint_of(folder / way)["training"]
     assert training["samples"] == metrics_of(folder / way)["samples"]["train"] == 25
 
-    task = one_process(folder, way, monkeypatch)
-    task.model.eval().load_state_dict(training["best_weights"])
-    for name, value in task.evaluate(task.model, task.validation).items():
+    fixed, model, validation = one_process(folder, way, monkeypatch)
+    model.load_state_dict(training["best_weights"])
+    for name, value in fixed.evaluate(model, validation).items():
         assert training["history"][0][f"validation_{name}"] == pytest.approx(value, rel=1e-5)
 
 

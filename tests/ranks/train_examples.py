@@ -13,15 +13,15 @@ from examplekit import loop, ranks, run_folder
 
 folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 seen = {}
-step, save = loop.Training._step, run_folder.save_checkpoint
+batches, save = loop.Training.batches, run_folder.save_checkpoint
 
 
-def recording_step(training, batch):
-    weights = {name: value.clone() for name, value in training.model.state_dict().items()}
-    result = step(training, batch)
-    gradients = [parameter.grad.clone() for parameter in training.model.parameters()]
-    seen[name]["steps"].append({"weights": weights, "batch": batch, "gradients": gradients})
-    return result
+def recording_batches(training, loader):
+    for batch in batches(training, loader):
+        weights = {name: value.clone() for name, value in training.model.state_dict().items()}
+        yield batch
+        gradients = [parameter.grad.clone() for parameter in training.model.parameters()]
+        seen[name]["steps"].append({"weights": weights, "batch": batch, "gradients": gradients})
 
 
 def recording_save(*arguments):
@@ -29,7 +29,7 @@ def recording_save(*arguments):
     save(*arguments)
 
 
-loop.Training._step, run_folder.save_checkpoint = recording_step, recording_save
+loop.Training.batches, run_folder.save_checkpoint = recording_batches, recording_save
 leave, ranks.leave = ranks.leave, torch.distributed.barrier  # one group serves all the runs
 for name, (example, argv) in json.loads((folder / "runs.json").read_text()).items():
     seen[name] = {"steps": [], "saves": 0}

@@ -1,0 +1,43 @@
+"""Translate all of a loader's sentences, and score the result."""
+
+from typing import Any
+
+from examplekit import in_dataset_order, on_device
+from examplekit.loop import Metrics
+from examplekit.splits import Splits
+
+from .batches import to_inputs
+from .beam import beam_search
+from .model import Translator
+from .readers import Pair
+from .scores import closing_scores, score
+
+
+def translate(model: Translator, loader: Any, beam: int = 1) -> list[str]:
+    """The translations of a loader's sentences, in the dataset's order. A `beam` of 1 is greedy."""
+    ids = []
+    for batch in on_device(loader, model):
+        source, lengths, _, _ = to_inputs(batch)
+        if beam == 1:
+            ids += model.translate(source, lengths)
+        else:
+            ids += beam_search(model, source, lengths, beam)
+    ids = in_dataset_order(ids, loader)
+    return list(map(loader.dataset.vocabulary.decode, ids, loader.dataset.frame["English"]))
+
+
+def evaluate(model: Translator, loader: Any, beam: int = 1) -> Metrics:
+    return score(translate(model, loader, beam), loader.dataset.frame["Hinglish"])
+
+
+def evaluate_finally(
+    model: Translator, test: Any, splits: Splits[Pair]
+) -> tuple[dict[str, Metrics], dict[str, float]]:
+    """The rows of the closing table, and the share of each split that also is in training."""
+    rows, overlap = closing_scores(translate(model, test), splits)
+    with_beam = evaluate(model, test, beam=4)
+    print(
+        f"\n{overlap['test']:.1%} of the test and {overlap['validation']:.1%} of the validation "
+        "sentences are in the training data too."
+    )
+    return {"test": rows["test"], "test_with_beam_4": with_beam} | rows, overlap
