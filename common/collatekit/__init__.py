@@ -1,15 +1,18 @@
 """Batch variable-size data in PyTorch. Needs torch and NumPy only, so the folder can be copied."""
 
+from ._core.errors import CollateError
+from ._core.released import keep_module_paths
 from .batch import to_device, uncollate
 from .collate import Collate
 from .containers import Packed, Padded
 from .doctor import Diagnosis, diagnose
-from .errors import CollateError
 from .invariance import InvarianceReport, check_invariance
 from .masking import UnsupportedOperation, masked
 from .rules import Keep, Pack, Pad, Resize, Stack
 from .sampler import BucketBatchSampler
 from .stream import BucketStream
+
+keep_module_paths(__name__)
 
 __all__ = [
     "BucketBatchSampler",

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch.utils.data import Dataset
 
-from .columns import Columns, Flat
+from ._core.columns import Columns, Flat
 
 
 class ArrowDataset(Dataset[dict[str, Any]]):

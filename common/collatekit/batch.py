@@ -4,12 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .containers import Device, Packed, Padded
-from .errors import CollateError
-from .records import Kept, fields_of, is_from, rebuild, record_kind
+from ._core.errors import CollateError
+from ._core.records import Kept, fields_of, is_from, rebuild, record_kind
+
+Device = torch.device | str | int
+
+
+class Container:
+    """A field of a batch that knows its own samples: `Padded` or `Packed`."""
+
+    unbind: Callable[..., list[Any]]
 
 
 def uncollate(batch: Any) -> list[Any]:
@@ -32,7 +40,7 @@ def uncollate(batch: Any) -> list[Any]:
 
 def _split(batch: Any) -> list[Any] | None:
     """The samples, or None for a record with no fields, which fits any number of samples."""
-    if isinstance(batch, Padded | Packed):
+    if isinstance(batch, Container):
         return batch.unbind()
     if isinstance(batch, Tensor | np.ndarray) and batch.ndim:
         return list(batch)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .columns import Columns
-from .convert import NUMBERS, describe, is_numeric
-from .errors import CollateError, Place
-from .limits import MAX_DEPTH, check_nesting, too_deep
-from .paths import Route, Routes
-from .records import Kept, fields_of, is_namedtuple, rebuild, record_kind
+from ._core.columns import Columns
+from ._core.convert import NUMBERS, describe, is_numeric
+from ._core.errors import CollateError, Place
+from ._core.limits import MAX_DEPTH, check_nesting, too_deep
+from ._core.paths import Route, Routes
+from ._core.records import Kept, fields_of, is_namedtuple, rebuild, record_kind
 from .rules.base import AnyRule, Rule, apply_rule, check_rule
 from .rules.stack import Keep, Stack, stack_values
 

@@ -3,17 +3,19 @@
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from .assemble import length_mask
-from .errors import CollateError
+from ._core.assemble import length_mask, pad_by_scatter
+from ._core.dtypes import check_pad_value
+from ._core.errors import CollateError, Place
+from ._core.limits import check_padded_size
+from ._core.torch_private import in_functorch_transform, register_container
+from .batch import Container, Device, map_tensors, uncollate
 
-Device = torch.device | str | int
 
-
-class Padded:
+class Padded(Container):
     """Samples padded to one shape, with the size that each really has.
 
     data   [B, *padded sample shape]
@@ -128,7 +130,7 @@ class Padded:
         return f"Padded(data={_summary(self.data)}, dims={self.dims}, side={self.side!r})"
 
 
-class Packed:
+class Packed(Container):
     """Samples joined end to end, with no padding.
 
     values   the items of all samples: a tensor joined on `dim`, or what `Pack(each)` returned
@@ -158,17 +160,21 @@ class Packed:
 
     def unbind(self) -> list[Any]:
         """One tensor per sample, or one list of items where `values` is no tensor."""
-        from .batch import uncollate  # which imports this module
-
         if isinstance(self.values, Tensor):
             return list(self.values.split(self.lengths.tolist(), self.dim)) if len(self) else []
         items = uncollate(self.values) if self._item_count() else []
         return [items[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def to_padded(self, value: complex = 0) -> Padded:
-        from .rules import Pad  # which imports this module
-
-        return Pad(value, dims=self.dim, dtype=self._tensor("to_padded()").dtype)(self.unbind())
+        items = self._tensor("to_padded()").movedim(self.dim, 0)
+        lengths = np.array(self.lengths.tolist(), np.int64)
+        sizes, shape = lengths[:, None], [len(self), int(lengths.max(initial=0)), *items.shape[1:]]
+        value = value.item() if hasattr(value, "item") else value  # a NumPy or torch scalar
+        check_pad_value(value, items.dtype, Place())
+        check_padded_size(shape, items.element_size(), sizes, shape[1:2], Place())
+        data = pad_by_scatter(items, lengths, shape, value, "right")
+        data = data.movedim(1, self.dim % items.dim() + 1).contiguous()
+        return Padded(data, torch.from_numpy(sizes), (self.dim,))
 
     def to_nested(self) -> Tensor:
         """A nested tensor in torch's jagged layout, which shares `values`."""
@@ -198,16 +204,12 @@ class Packed:
         dtype: torch.dtype | None = None,
         non_blocking: bool = False,
     ) -> "Packed":
-        from .batch import map_tensors
-
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         values = map_tensors(self.values, lambda x: x.to(device, dtype, non_blocking=non_blocking))
         return Packed(values, self.offsets.to(device=device, non_blocking=non_blocking), self.dim)
 
     def pin_memory(self) -> "Packed":
-        from .batch import map_tensors
-
         values = map_tensors(self.values, lambda x: x.pin_memory())
         return Packed(values, self.offsets.pin_memory(), self.dim)
 
@@ -233,11 +235,7 @@ class Packed:
 
 def _can_mask_in_numpy(data: Tensor, sizes: Tensor) -> bool:
     """NumPy has less overhead per call, but a compiler or a tracer can't follow it."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-    ):
+    if torch.compiler.is_compiling() or in_functorch_transform() or torch.jit.is_tracing():
         return False
     return type(sizes) is Tensor and data.is_cpu and sizes.is_cpu
 
@@ -252,20 +250,10 @@ def _summary(value: Any) -> str:
 
 
 def _register(cls: type, tensors: tuple[str, ...], settings: tuple[str, ...]) -> None:
-    def flatten(batch: Any) -> tuple[list[Any], Any]:
-        return [getattr(batch, n) for n in tensors], tuple(getattr(batch, n) for n in settings)
+    def flatten(batch: Any) -> tuple[dict[str, Any], Any]:
+        return {n: getattr(batch, n) for n in tensors}, tuple(getattr(batch, n) for n in settings)
 
-    def flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
-        leaves, context = flatten(batch)
-        return list(zip(map(pytree.GetAttrKey, tensors), leaves, strict=True)), context
-
-    pytree.register_pytree_node(
-        cls,
-        flatten,
-        lambda leaves, context: cls(*leaves, *context),
-        serialized_type_name=f"collatekit.{cls.__name__}",
-        flatten_with_keys_fn=flatten_with_keys,
-    )
+    register_container(cls, flatten, lambda leaves, context: cls(*leaves, *context))
 
 
 _register(Padded, ("data", "sizes"), ("dims", "side"))

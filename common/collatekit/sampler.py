@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
-from .grouping import Capacity, Cost, Groups, group, jitter, split_until
+from ._core.grouping import Capacity, Cost, Groups, group, jitter, split_until
 
 # A saved position is a place in a plan, so a change to the grouping needs a new version.
 STATE_VERSION = 1

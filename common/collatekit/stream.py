@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .grouping import Cost
+from ._core.grouping import Cost
 from .sampler import BucketBatchSampler, check_integer
 
 Sample = TypeVar("Sample")

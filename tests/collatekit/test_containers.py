@@ -4,7 +4,7 @@ from torch import tensor
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map
 
-from collatekit import Collate, CollateError, Keep, Pack, Pad, to_device, uncollate
+from collatekit import Collate, CollateError, Keep, Pack, Packed, Pad, to_device, uncollate
 
 from .helpers import Item, assert_same
 
@@ -91,3 +91,16 @@ def test_batches_are_pinned_and_reach_the_gpu():
     assert all(t.is_pinned() for t in (padded.data, packed.values, packed.offsets))
     padded, packed = to_device((padded, packed), "cuda", non_blocking=True)
     assert (padded.mask.is_cuda, padded.lengths.is_cuda, packed.offsets.is_cuda) == (1, 0, 1)
+
+
+def test_to_padded_keeps_gradients_and_refuses_what_pad_refuses():
+    values = torch.ones(2, 3, requires_grad=True)
+    padded = Packed(values, torch.tensor([0, 1, 3]), dim=-1).to_padded(5)
+    assert padded.data.tolist() == [[[1, 5], [1, 5]], [[1, 1], [1, 1]]]
+    assert torch.autograd.grad(padded.data.sum(), values)[0].tolist() == [[1] * 3] * 2
+    assert Pack()([]).to_padded().data.shape == (0, 0)
+    with pytest.raises(CollateError, match="can't hold the pad value -1"):
+        Pack(dtype=torch.uint8)([[1], []]).to_padded(-1)
+    lopsided = Packed(torch.zeros(10**6), torch.tensor([0] * 1000 + [10**6]))
+    with pytest.raises(CollateError, match="past the limit of 2 GiB"):
+        lopsided.to_padded()

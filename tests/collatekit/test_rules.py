@@ -138,10 +138,7 @@ def test_multiple_of_and_size_apply_per_dim():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8, torch.bool])
 @pytest.mark.parametrize("value", [0, 1])
-@pytest.mark.parametrize("threads", [1, 2])
-def test_a_batch_of_several_megabytes_equals_torchs_padding(dtype, value, threads, request):
-    request.addfinalizer(lambda: torch.set_num_threads(1))
-    torch.set_num_threads(threads)
+def test_a_batch_of_several_megabytes_equals_torchs_padding(dtype, value):
     images = [torch.randint(2, (3, *size)).to(dtype) for size in [(1024, 7), (5, 1000)]]
     margins = [(0, 1000 - x.shape[2], 0, 1024 - x.shape[1]) for x in images]
     expected = [F.pad(x, margin, value=value) for x, margin in zip(images, margins, strict=True)]

@@ -90,3 +90,10 @@ def test_a_copied_broken_still_shows_its_cases(release, example, capsys):
     names = runpy.run_path(str(release / example / "broken.py"))
     names["run_cases"](names["CASES"], [])
     assert capsys.readouterr().out.count("  cause: ") == len(names["CASES"])
+
+
+@pytest.mark.parametrize("name", ["errors.CollateError", "grouping.split_until", "records.Kept"])
+def test_plumbing_that_moved_imports_from_its_old_place(name):
+    module, attribute = name.split(".")
+    old, new = (importlib.import_module(f"collatekit.{p}{module}") for p in ("", "_core."))
+    assert getattr(old, attribute) is getattr(new, attribute)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .._core.errors import CollateError, Place
+from .._core.limits import check_nesting
+from .._core.records import children
 from ..collate import Collate
 from ..containers import Packed, Padded
-from ..errors import CollateError, Place
-from ..limits import check_nesting
-from ..records import children
 from ..sampler import BucketBatchSampler
 from .diagnosis import Diagnosis, Problem
 from .findings import Column, Findings

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 
-from ..shapes import Shape
+from .._core.shapes import Shape
 from .diagnosis import Field, Problem
 from .sketch import Sketch
 

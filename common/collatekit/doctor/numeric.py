@@ -2,10 +2,10 @@
 
 import torch
 
-from ..dtypes import promote
+from .._core.dtypes import promote
+from .._core.shapes import Shape
 from ..rules import Keep, Pad, Stack
 from ..rules.base import AnyRule
-from ..shapes import Shape
 from .diagnosis import list_indices
 from .dims import channel_dim, commonest, is_permuted
 from .findings import ITEMS, Column, Findings, Path, dotted

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..errors import DOCTOR
+from .._core.errors import DOCTOR
 
 MOST_FAILURES_IN_A_ROW = 100  # for a stream, which may go on failing for ever
 

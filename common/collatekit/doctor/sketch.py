@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..convert import NUMBERS, is_numeric, to_tensors
-from ..errors import CollateError, Place
-from ..records import fields_of, record_kind
+from .._core.convert import NUMBERS, is_numeric, to_tensors
+from .._core.errors import CollateError, Place
+from .._core.records import fields_of, record_kind
 
 
 @dataclass(slots=True)

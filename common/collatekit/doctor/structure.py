@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from .._core.dtypes import promote
+from .._core.records import record_kind
 from ..collate import Collate
-from ..dtypes import promote
-from ..records import record_kind
 from ..rules import Keep, Pack, Stack
 from ..rules.base import AnyRule
 from .dims import commonest

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.records import fields_of, rebuild, record_kind
 from ..batch import map_tensors
 from ..containers import Packed, Padded
-from ..records import fields_of, rebuild, record_kind
 from .matching import best_cut
 from .tracing import tensors_in
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.records import fields_of, record_kind
 from ..containers import Packed, Padded
-from ..records import fields_of, record_kind
 from .matching import best_cut, difference
 from .tracing import Trace, tensors_in, trace
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .._core.torch_private import buffer_table
+
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout}
 
 
@@ -36,7 +38,9 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
     """
     tensors = [*model.parameters(), *model.buffers()]
     saved = [(x, x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
-    attributes = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    attributes = [
+        (module, dict(vars(module)), dict(buffer_table(module))) for module in model.modules()
+    ]
     was_training, default_dtype = model.training, torch.get_default_dtype()
     devices = {x.device.index for x in tensors if x.is_cuda}
     try:
@@ -62,5 +66,5 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
         for module, own, buffers in attributes:
             vars(module).clear()
             vars(module).update(own)
-            module._buffers.clear()
-            module._buffers.update(buffers)
+            buffer_table(module).clear()
+            buffer_table(module).update(buffers)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from .._core.records import children
 from ..containers import Packed, Padded
 from ..masking.table import untracked
-from ..records import children
 
 Key = tuple[str, int, str, int]  # the module's name, which call of it, "in" or "out", which tensor
 

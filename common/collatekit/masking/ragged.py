@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.torch_private import write_count
 from .extent import Extent, Shape, find, substitute
 from .table import Func, UnsupportedOperation, dispatch, untracked
 
@@ -57,7 +58,7 @@ def track(result: Any, extents: Extents) -> Any:
 def extents_of(x: Any) -> Extents:
     if not isinstance(x, Ragged):
         return {}
-    if x.false_view and _version(x.false_view[0]) != x.false_view[1]:
+    if x.false_view and write_count(x.false_view[0]) != x.false_view[1]:
         raise UnsupportedOperation("reads a view of a padded dim, after its original changed")
     return x.extents
 
@@ -66,7 +67,7 @@ def as_false_view(original: Tensor, result: Tensor) -> Tensor:
     """Have writes refused that a true view would carry from either of the two to the other."""
     extents = extents_of(result)
     result.__class__ = Ragged
-    vars(result).update(extents=extents, false_view=(original, _version(original)))
+    vars(result).update(extents=extents, false_view=(original, write_count(original)))
     return result
 
 
@@ -78,10 +79,6 @@ def shares_memory(a: Tensor, b: Tensor) -> bool:
 def check_writable(x: Tensor) -> None:
     if getattr(x, "false_view", None):
         raise UnsupportedOperation("writes to a view that cuts or merges a padded dim")
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def shape_of(x: Tensor) -> Shape:

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from .._core import torch_private
+from .._core.torch_private import NoTorchDispatch, NoTorchFunction
+
 Func = Callable[..., Any]
 Handler = TypeVar("Handler", bound=Func)
 
@@ -58,7 +61,7 @@ def name_of(func: Func) -> str:
 @contextmanager
 def untracked() -> Iterator[None]:
     """Inside, a `Ragged` acts as the plain padded tensor that it is."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with NoTorchFunction(), NoTorchDispatch():
         yield
 
 
@@ -69,11 +72,11 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise UnsupportedOperation("has no handler, and could read the padding")
         if kwargs.get("out") is not None:
             raise UnsupportedOperation("is called with out=")
-        if not torch._C._is_fwd_grad_enabled():  # as inside an autograd.Function
+        if torch_private.in_autograd_function():
             _check_autograd_function(handler)
         if handler in UNGUARDED:
             return handler(func, *args, **kwargs)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # untracked()
+        with NoTorchFunction(), NoTorchDispatch():  # untracked()
             return handler(func, *args, **kwargs)
     except UnsupportedOperation as error:
         raise UnsupportedOperation(f"{name_of(func)} {error}") from error.__cause__
@@ -91,7 +94,7 @@ def _check_autograd_function(handler: Func) -> None:
     """A hand-written backward doesn't know of the padding, so its forward mustn't need to."""
     if torch.is_inference_mode_enabled():
         return
-    if torch._C._autograd._top_saved_tensors_default_hooks(False):  # type: ignore[attr-defined]
+    if torch_private.has_saved_tensor_hooks():
         raise UnsupportedOperation(
             "runs in an autograd.Function under saved-tensor hooks, which lose the real sizes"
         )

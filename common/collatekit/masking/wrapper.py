@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._core import torch_private
 from ..batch import map_tensors
 from ..containers import Padded
 from ..rules import Pad
@@ -35,8 +35,7 @@ def masked(model: nn.Module) -> nn.Module:
     if isinstance(model, Masked):
         return model
     for name, module in model.named_modules():
-        compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-        if compiled or isinstance(module, torch.jit.ScriptModule):
+        if torch_private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedOperation(
                 f"{_describe(name, module)} is compiled or scripted, which hides its operations.\n"
                 "Fix: pass the plain Python module to masked()."
@@ -44,15 +43,7 @@ def masked(model: nn.Module) -> nn.Module:
     return Masked(model)
 
 
-class Masked(nn.Module):
-    _wrapped: nn.Module
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        # The model is no child, and its tables are shared, so no name gains a prefix.
-        tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        vars(self).update({name: vars(model)[name] for name in tables}, _wrapped=model)
-
+class Masked(torch_private.Alias):
     @property
     def training(self) -> bool:
         return self._wrapped.training
@@ -69,10 +60,7 @@ class Masked(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapped.state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._wrapped._load_from_state_dict(*args, **kwargs)
-
-    @torch._disable_dynamo  # torch.compile can't follow sizes that live in Python objects
+    @torch_private.never_compiled  # torch.compile can't follow sizes that live in Python objects
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with untracked():
             args = tuple(_enter(value) for value in args)
@@ -138,7 +126,7 @@ def to_padded(value: Any) -> Any:
     return Padded(data, sizes, tuple(dim - data.dim() for dim in dims))
 
 
-class _EscapeGuard(TorchDispatchMode):
+class _EscapeGuard(torch_private.DispatchMode):
     """Handlers switch this off, so a `Ragged` that arrives here has bypassed the table."""
 
     escaped = ""
@@ -158,10 +146,10 @@ class _RouteExtents(TorchFunctionMode):
         if func is F.interpolate and find((args, kwargs), Extent):
             return dispatch(func, args, kwargs)
         # Two shortcuts, each of which saves a round through Python where no other mode is waiting.
-        if not torch._C._len_torch_function_stack():
+        if not torch_private.has_function_modes():
             if Ragged in types:
                 return Ragged.__torch_function__(func, types, args, kwargs)
             if set(types) <= {torch.Tensor} and func in _CHECKED_BY_TORCH:
-                with torch._C._DisableTorchDispatch():
+                with torch_private.NoTorchDispatch():
                     return func(*args, **kwargs)
         return func(*args, **kwargs)

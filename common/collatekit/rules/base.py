@@ -4,19 +4,19 @@ import dataclasses
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..columns import Flat
-from ..convert import describe, to_tensors
-from ..errors import CollateError, Place
-from ..records import Kept
+from .._core.columns import Flat
+from .._core.convert import describe, to_tensors
+from .._core.errors import CollateError, Place
+from .._core.paths import AnyRule
+from .._core.records import Kept
 
 Result = TypeVar("Result")
-AnyRule = Callable[[list[Any]], Any]
 
 
 class Rule(ABC, Generic[Result]):

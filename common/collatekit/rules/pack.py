@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import assemble
-from ..columns import Flat
+from .._core import assemble
+from .._core.columns import Flat
+from .._core.convert import SEQUENCES, describe, flatten, from_flat
+from .._core.errors import Place
+from .._core.shapes import align
 from ..containers import Packed
-from ..convert import SEQUENCES, describe, flatten, from_flat
-from ..errors import Place
-from ..shapes import align
 from .base import AnyRule, Rule, apply_rule, check_rule, dense_tensors, require, require_dtype
 
 

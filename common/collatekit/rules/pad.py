@@ -1,6 +1,5 @@
 """`Pad`: one tensor as large as the largest sample, and the real sizes."""
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -11,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import assemble
-from ..columns import Flat
+from .._core import assemble
+from .._core.columns import Flat
+from .._core.convert import flatten, from_flat
+from .._core.dtypes import check_pad_value
+from .._core.errors import Place
+from .._core.limits import check_padded_size
+from .._core.shapes import align
 from ..containers import Padded
-from ..convert import flatten, from_flat
-from ..dtypes import can_hold
-from ..errors import Place
-from ..limits import MAX_PADDED_BYTES, MAX_PADDED_RATIO
-from ..shapes import align
 from .base import Rule, dense_tensors, integers, require, require_dtype, spread
 
 _DTYPE = operator.attrgetter("dtype")
@@ -55,7 +54,7 @@ class Pad(Rule[Padded]):
             divisible = not any(map(operator.mod, sizes, multiples))
             require(divisible, self, "size", f"a multiple of {self.multiple_of}")
         if self.dtype is not None:
-            self._check_value(self.dtype, Place())
+            check_pad_value(self.value, self.dtype, Place())
 
     @cached_property
     def _dims(self) -> tuple[int, ...]:
@@ -79,7 +78,7 @@ class Pad(Rule[Padded]):
         sizes = np.array([[shape[dim] for dim in dims] for shape in shapes], np.int64)
         if dims in ((0,), (-like.dim(),)) and assemble.suits_scatter(tensors):
             return self._scatter(torch.cat(tensors), sizes[:, 0], place)
-        self._check_value(like.dtype, place)
+        check_pad_value(self.value, like.dtype, place)
         shape = self._padded_shape(like, sizes, dims, place)
         data = assemble.pad_by_copy(tensors, shape, self.value, self.side)
         return Padded(data, torch.from_numpy(sizes), dims, self.side)
@@ -110,19 +109,10 @@ class Pad(Rule[Padded]):
 
     def _scatter(self, joined: Tensor, lengths: np.ndarray, place: Place) -> Padded:
         dims, sizes = self._dims, lengths.reshape(-1, 1)
-        self._check_value(joined.dtype, place)
+        check_pad_value(self.value, joined.dtype, place)
         shape = self._padded_shape(joined, sizes, dims, place)
         data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self.side)
         return Padded(data, torch.from_numpy(sizes), dims, self.side)
-
-    def _check_value(self, dtype: torch.dtype, place: Place) -> None:
-        if self.value != 0 and not can_hold(dtype, self.value):
-            wide = torch.int64 if isinstance(self.value, int) else torch.float64
-            raise place.error(
-                f"{dtype} can't hold the pad value {self.value}.",
-                "choose another value, or a dtype that holds it, as in "
-                f"Pad({self.value}, dtype={wide}).",
-            )
 
     def _padded_shape(
         self, like: Tensor, sizes: np.ndarray, dims: tuple[int, ...], place: Place
@@ -145,19 +135,5 @@ class Pad(Rule[Padded]):
         for dim, width in zip(dims, widths, strict=True):
             shape[dim] = width
         shape = [len(sizes), *shape]
-
-        size_in_bytes = math.prod(shape) * like.element_size()
-        if size_in_bytes > MAX_PADDED_BYTES:
-            areas = sizes.astype(float).prod(1)
-            if len(sizes) * math.prod(widths) > MAX_PADDED_RATIO * areas.sum():
-                largest, smallest = int(areas.argmax()), int(areas.argmin())
-                raise place.error(
-                    f"padding to {shape} would take {size_in_bytes / 2**30:,.1f} GiB, past the "
-                    f"limit of {MAX_PADDED_BYTES // 2**30} GiB for a batch over "
-                    f"{MAX_PADDED_RATIO} times the size of its data.",
-                    "batch similar sizes together with BucketBatchSampler, or use Pack().",
-                    cause=f"The sizes run from {sizes[smallest].tolist()} in "
-                    f"{place.name(smallest)} to {sizes[largest].tolist()} in "
-                    f"{place.name(largest)}.",
-                )
+        check_padded_size(shape, like.element_size(), sizes, widths, place)
         return shape

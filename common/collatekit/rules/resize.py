@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import assemble
-from ..dtypes import is_whole
-from ..errors import Place
-from ..shapes import align
+from .._core import assemble
+from .._core.dtypes import is_whole
+from .._core.errors import Place
+from .._core.shapes import align
 from .base import Rule, dense_tensors, integers, require, spread
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import assemble
-from ..columns import Flat
-from ..convert import flatten, from_flat, to_tensors
-from ..errors import Place
-from ..records import Kept
-from ..shapes import align
+from .._core import assemble
+from .._core.columns import Flat
+from .._core.convert import flatten, from_flat, to_tensors
+from .._core.errors import Place
+from .._core.records import Kept
+from .._core.shapes import align
 from .base import Rule, require_dtype
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.torch_private import in_backward_pass
 from ..extent import Extent
 from ..ragged import Extents, check_writable, extents_of, filled, per_sample, track
 from ..table import POSITIONWISE, Func, UnsupportedOperation, handles, name_of
@@ -32,7 +33,7 @@ def broadcast_extents(tensors: Sequence[Tensor]) -> Extents:
             if dim not in extents or max(extents[dim].values) == 1:
                 extents[dim] = extent
     # A hand-written backward meets gradients that are padded but not tracked.
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = in_backward_pass()
     for tensor in tensors:
         for dim, extent in list(extents.items()):
             own, size = extents_of(tensor).get(dim), ([1] * ndim + list(tensor.shape))[dim - ndim]

@@ -7,23 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from .torch_private import register_container
 
 
 class Kept(list[Any]):
     """A list with one entry per sample. The type tells `uncollate` that it is no list of fields."""
 
 
-pytree.register_pytree_node(
-    Kept,
-    lambda kept: (list(kept), None),
-    lambda entries, _: Kept(entries),
-    serialized_type_name="collatekit.Kept",
-    flatten_with_keys_fn=lambda kept: (
-        [(pytree.SequenceKey(i), entry) for i, entry in enumerate(kept)],
-        None,
-    ),
-)
+register_container(Kept, lambda kept: (dict(enumerate(kept)), None), lambda parts, _: Kept(parts))
 
 
 def is_from(cls: type, module: str, name: str) -> bool:

@@ -1,11 +1,12 @@
 """Match the paths in `Collate`'s rules to the fields of a sample, one level at a time."""
 
 import difflib
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 from .errors import Place
-from .rules.base import AnyRule
+
+AnyRule = Callable[[list[Any]], Any]
 
 
 class Route(NamedTuple):

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .errors import Place
+
 # torch promotes none of these.
 _SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 
@@ -34,6 +36,15 @@ def can_hold(dtype: torch.dtype, value: complex) -> bool:
         fits = abs(value) <= torch.finfo(dtype).max
         return fits and torch.tensor(float(value), dtype=dtype).item() == value
     return not cmath.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+
+
+def check_pad_value(value: complex, dtype: torch.dtype, place: Place) -> None:
+    if value != 0 and not (isinstance(value, int | float | complex) and can_hold(dtype, value)):
+        wide = torch.int64 if isinstance(value, int) else torch.float64
+        raise place.error(
+            f"{dtype} can't hold the pad value {value!r}.",
+            f"choose another value, or a dtype that holds it, as in Pad({value}, dtype={wide}).",
+        )
 
 
 def first_lost(tensor: Tensor, cast: Tensor) -> complex | None:

@@ -1,6 +1,9 @@
 """Limits that turn a hang or an out-of-memory kill into an error."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from .errors import CollateError, Place
 from .records import children
@@ -11,6 +14,26 @@ MAX_LIST_DIMS = 32  # lists inside each other that become one tensor
 # A padded batch is refused only when it is past both.
 MAX_PADDED_BYTES = 2 * 2**30
 MAX_PADDED_RATIO = 10
+
+
+def check_padded_size(
+    shape: list[int], element_size: int, sizes: np.ndarray, widths: list[int], place: Place
+) -> None:
+    """For a batch of `shape`, in which the real `sizes` [B, k] are padded to `widths` [k]."""
+    size_in_bytes = math.prod(shape) * element_size
+    if size_in_bytes <= MAX_PADDED_BYTES:
+        return
+    areas = sizes.astype(float).prod(1)
+    if len(sizes) * math.prod(widths) > MAX_PADDED_RATIO * areas.sum():
+        largest, smallest = int(areas.argmax()), int(areas.argmin())
+        raise place.error(
+            f"padding to {shape} would take {size_in_bytes / 2**30:,.1f} GiB, past the limit of "
+            f"{MAX_PADDED_BYTES // 2**30} GiB for a batch over {MAX_PADDED_RATIO} times the size "
+            "of its data.",
+            "batch similar sizes together with BucketBatchSampler, or use Pack().",
+            cause=f"The sizes run from {sizes[smallest].tolist()} in {place.name(smallest)} to "
+            f"{sizes[largest].tolist()} in {place.name(largest)}.",
+        )
 
 
 def too_deep(place: Place, position: int, limit: int = MAX_DEPTH) -> CollateError:

@@ -1,0 +1,107 @@
+"""Every private torch API that the project uses, each with the reason that it is needed.
+
+When a new version of torch breaks something, look here first.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# The only way to see a call that TorchScript or C++ makes, past `__torch_function__`.
+DispatchMode = TorchDispatchMode
+# A handler must run torch's own code on a subclass, and past that mode. No public switch does so.
+NoTorchFunction = torch._C.DisableTorchFunction
+NoTorchDispatch = torch._C._DisableTorchDispatch
+# `torch.compiler.disable` imports the whole compiler at once, which takes seconds.
+never_compiled = torch._disable_dynamo
+
+
+def register_container(
+    cls: type, flatten: Callable[[Any], tuple[dict[Any, Any], Any]], unflatten: Callable[..., Any]
+) -> None:
+    """Let `torch.compile`, `export` and `vmap` look inside `cls`. Their registry isn't public.
+
+    `flatten` gives the children, by attribute name or by index, and whatever else rebuilds it.
+    """
+
+    def plain(container: Any) -> tuple[list[Any], Any]:
+        children, context = flatten(container)
+        return list(children.values()), context
+
+    def with_keys(container: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        children, context = flatten(container)
+        kinds: dict[type, Any] = {str: _pytree.GetAttrKey, int: _pytree.SequenceKey}
+        keys = [kinds[type(key)](key) for key in children]
+        return list(zip(keys, children.values(), strict=True)), context
+
+    name = f"collatekit.{cls.__name__}"
+    _pytree.register_pytree_node(
+        cls, plain, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
+def new_shared_storage(size: int) -> torch.UntypedStorage:
+    """Shared memory, as `default_collate` gets it. `share_memory_()` would copy."""
+    return torch.UntypedStorage._new_shared(size)
+
+
+def in_functorch_transform() -> bool:
+    """Under `vmap` or `grad` a tensor looks plain, but NumPy can't read it."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_backward_pass() -> bool:
+    """No public call tells a hand-written backward from a forward under `no_grad`."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_function() -> bool:
+    """Its forward switches forward-mode gradients off, its only trace. So does inference mode."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """They can be set publicly, but not asked for."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(False))  # type: ignore[attr-defined]
+
+
+def has_function_modes() -> bool:
+    """Whether another `TorchFunctionMode` waits for the call. Their stack isn't public."""
+    return torch._C._len_torch_function_stack() > 0
+
+
+def write_count(tensor: Tensor) -> int:
+    """Autograd's own counter is the only record of in-place writes. Inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """`torch.compile(module)` and `module.compile()` leave no public mark."""
+    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """`named_buffers()` leaves out those that are None, which a forward pass may fill."""
+    return module._buffers
+
+
+class Alias(nn.Module):
+    """A module with another's parameters, buffers and children, under the same names.
+
+    As a child, the other would put a prefix on each name, so the tables themselves are shared.
+    """
+
+    _wrapped: nn.Module
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        vars(self).update({name: vars(model)[name] for name in tables}, _wrapped=model)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A parent module calls this, and not `load_state_dict`."""
+        self._wrapped._load_from_state_dict(*args, **kwargs)
