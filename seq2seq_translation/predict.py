@@ -59,7 +59,12 @@ def read_sentences(args: Args) -> list[str]:
                 note(f"{sentence} is taken for a sentence. To read from it, use --input {sentence}")
         return list(args.inputs)
     name = "standard input" if args.input == "-" else args.input
-    raw = sys.stdin.buffer.read() if args.input == "-" else Path(args.input).read_bytes()
+    try:
+        raw = sys.stdin.buffer.read() if args.input == "-" else Path(args.input).read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"--input {name} can't be read: {error.strerror}. Check the path."
+        ) from None
     text = decode_text(raw, name, args.encoding)
     # Not splitlines(), which also splits at characters that other tools don't count as line ends.
     lines = text.removesuffix("\n").split("\n") if text else []

@@ -85,6 +85,13 @@ def test_masked_group_norm_equals_torchs_on_the_image_alone(relu):
     torch.testing.assert_close(*gradients, **TOLERANCE)
 
 
+def test_masked_group_norm_stays_accurate_on_data_with_a_large_offset():
+    x = torch.randn(1, 6, 9, 9) + 1000
+    output = MaskedGroupNorm(2, 6)(x, pixel_mask(torch.tensor([[4, 7]]), x))[..., :4, :7]
+    expected = F.group_norm(x[..., :4, :7].double(), 2)
+    torch.testing.assert_close(output.double(), expected, atol=1e-3, rtol=0)
+
+
 def test_the_grid_is_an_average_pool_of_the_image_alone():
     x = torch.randn(1, 2, 9, 9).double()
     fine = x[..., :5, :7].repeat_interleave(3, 2).repeat_interleave(3, 3)
