@@ -70,15 +70,16 @@ def main() -> None:
     if args.data is None:
         note("Without --data, the rows on real data are left out.")
     args.out.mkdir(parents=True, exist_ok=True)
-    print("| work | beside | measured | aim |\n| --- | --- | --- | --- |")
+    print("| work | beside | measured |\n| --- | --- | --- |")
     for group in args.only:
         rows = []
         for row in measure(group, args.data, args.out):
-            print(f"| {row.work} | {row.beside} | {row.value} | {row.target} |", flush=True)
+            print(f"| {row.work} | {row.beside} | {row.value} |", flush=True)
             rows.append(dataclasses.asdict(row))
         (args.out / f"{group}.json").write_text(json.dumps(rows, indent=2))
     files = [args.out / f"{group}.json" for group in get_args(Group)]
-    kept = [Row(**row) for file in files if file.exists() for row in json.loads(file.read_text())]
+    saved = [row for file in files if file.exists() for row in json.loads(file.read_text())]
+    kept = [Row(row["work"], row["beside"], row["value"], row["ratio"]) for row in saved]
     plot(kept, args.out / "performance.png")
 
 

@@ -1,12 +1,10 @@
 """`Collate` beside plain torch and the libraries that people use for the same job."""
 
-import dataclasses
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -97,19 +95,6 @@ def image_work(collate: Callable[[Samples], torch.Tensor]) -> Work:
     return Work(run, prepare, share=IMAGE_BATCHES, outputs=list)
 
 
-def only_zeros() -> Work:
-    """What no collate can do without: writing every byte of the batch once."""
-    memory = np.ones((16, 128, 64, 64), np.float32).reshape(-1)
-
-    def run(samples: Samples) -> torch.Tensor:
-        height, width = (max(sample["x"].shape[dim] for sample in samples) for dim in (1, 2))
-        batch = memory[: 16 * 128 * height * width]
-        batch.view(np.uint8).fill(0)
-        return torch.from_numpy(batch)
-
-    return dataclasses.replace(image_work(run), outputs=None)
-
-
 def our_images() -> Work:
     collate = Collate({"x": Pad(dims=(-2, -1))})
     return image_work(lambda samples: collate(samples)["x"].data)
@@ -139,24 +124,19 @@ def rows() -> Iterator[Row]:
     work, peer = "256 samples of 5 to 60 tokens", "`pad_sequence` and a mask"
     contenders: list[Any] = [partial(make, 256, True) for make in (our_tokens, torch_tokens)]
     ours, plain, tensordict = race([*contenders, partial(tensordict_tokens, 256)], turns=15)
-    yield speedup(work, peer, ours, plain, 3)
-    yield speedup(work, "tensordict's `pad_sequence`", ours, tensordict, 10)
+    yield speedup(work, peer, ours, plain)
+    yield speedup(work, "tensordict's `pad_sequence`", ours, tensordict)
 
     ours, plain = race([partial(make, 32, True) for make in (our_tokens, torch_tokens)], turns=15)
-    yield speedup("32 such samples", peer, ours, plain, 1.5)
+    yield speedup("32 such samples", peer, ours, plain)
 
     work = "256 such samples, as Python lists"
     contenders = [partial(make, 256, False) for make in (our_tokens, torch_tokens)]
     ours, plain, transformers = race([*contenders, partial(transformers_tokens, 256)], turns=15)
-    yield speedup(work, f"`torch.tensor`, {peer}", ours, plain, 5)
-    yield speedup(work, "transformers' `DataCollatorWithPadding`", ours, transformers, 10)
+    yield speedup(work, f"`torch.tensor`, {peer}", ours, plain)
+    yield speedup(work, "transformers' `DataCollatorWithPadding`", ours, transformers)
 
     work = "16 images of 128 channels, sides 16 to 64"
-    ours, loop, monai, zeros = race([our_images, loop_images, monai_images, only_zeros], turns=9)
-    yield speedup(work, "a zeros-and-copy loop", ours, loop, 1)
-    yield speedup(work, "MONAI's `pad_list_data_collate`", ours, monai, 8)
-    yield speedup(work, "only zeroing a batch whose memory is there already", ours, zeros, None)
-
-    threads = torch.get_num_threads()
-    ours, loop = race([our_images, loop_images], turns=9, threads=threads)
-    yield speedup(f"the same on {threads} threads", "a zeros-and-copy loop", ours, loop, 1)
+    ours, loop, monai = race([our_images, loop_images, monai_images], turns=41)
+    yield speedup(work, "a zeros-and-copy loop", ours, loop)
+    yield speedup(work, "MONAI's `pad_list_data_collate`", ours, monai)

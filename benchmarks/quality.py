@@ -1,4 +1,4 @@
-"""Scores with batches of similar size and with random ones: default settings, three seeds."""
+"""Score and speed, from the same runs, with batches of similar size and with random ones."""
 
 import csv
 import json
@@ -31,12 +31,14 @@ class Comparison:
     data: Path
     digits: int
     random_flags: tuple[str, ...] = ("--no-bucket",)
+    beside: str = "random batches"
 
 
 @dataclass
 class Result:
     test: float
     validation: list[float]  # after each epoch
+    samples_per_second: float
 
 
 def train(comparison: Comparison, way: str, seed: int, out: Path) -> Result:
@@ -48,9 +50,11 @@ def train(comparison: Comparison, way: str, seed: int, out: Path) -> Result:
     process = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
     if process.returncode:
         raise UserError(f"The run in {folder} failed:\n{process.stderr[-1000:]}")
-    name, score = next(iter(json.loads((folder / "metrics.json").read_text())["test"].items()))
+    metrics = json.loads((folder / "metrics.json").read_text())
+    name, score = next(iter(metrics["test"].items()))
     with (folder / "history.csv").open() as file:
-        return Result(score, [float(row[f"validation_{name}"]) for row in csv.DictReader(file)])
+        curve = [float(row[f"validation_{name}"]) for row in csv.DictReader(file)]
+    return Result(score, curve, metrics["samples_per_second"])
 
 
 def summary(results: list[Result], digits: int) -> str:
@@ -75,7 +79,12 @@ def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) ->
     unpadded = ("--no-bucket", "--strategy", "per-sample")
     comparisons = [
         Comparison(
-            "accuracy on the GTSRB subset", "image_variable_size", signs_folder, 3, unpadded
+            "accuracy on the GTSRB subset",
+            "image_variable_size",
+            signs_folder,
+            3,
+            unpadded,
+            "random batches, one image at a time",
         ),
         Comparison("chrF on Hinglish-TOP", "seq2seq_translation", data / "hinglish_top", 1),
         Comparison("R² on the MassBank subset", "sparse_tuples", data / "massbank", 3),
@@ -93,5 +102,9 @@ def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) ->
             results = {way: [job.result() for job in jobs] for way, jobs in ways.items()}
             draw(axes, comparison.title, results)
             value = " against ".join(summary(r, comparison.digits) for r in results.values())
-            yield Row(f"{comparison.title}, bucketed", "random batches", value)
+            ours, theirs = (
+                statistics.median(run.samples_per_second for run in way) for way in results.values()
+            )
+            value += f", at **{ours / theirs:.1f}×** the speed"
+            yield Row(f"{comparison.title}, bucketed", comparison.beside, value)
     figure.savefig(out / "quality.png", dpi=100)

@@ -27,14 +27,13 @@ class Row:
     work: str
     beside: str
     value: str
-    target: str = ""
     ratio: float | None = None  # the peer's time over ours, for the plot
 
 
-def speedup(work: str, beside: str, ours: float, theirs: float, target: float | None) -> Row:
+def speedup(work: str, beside: str, ours: float, theirs: float) -> Row:
     unit, scale = ("s", 1) if ours > 0.5 else ("ms", 1e3) if ours > 1e-3 else ("µs", 1e6)
     value = f"**{theirs / ours:.1f}×** ({ours * scale:,.1f} {unit} against {theirs * scale:,.1f})"
-    return Row(work, beside, value, f"≥ {target:g}×" if target else "", theirs / ours)
+    return Row(work, beside, value, theirs / ours)
 
 
 def race(contenders: list[Callable[[], Work]], turns: int, threads: int = 1) -> list[float]:

@@ -64,7 +64,6 @@ def rows() -> Iterator[Row]:
         "planning an epoch of a million 2-D sizes",
         "a stable `np.argsort` of a million floats",
         f"**{ours / argsort:.0f}× its time** ({ours:.1f} s)",
-        "≤ 25×",
     )
     jobs: list[tuple[str, Callable[[int], Work], int]] = [
         ("planning an epoch", planning, 50_000),

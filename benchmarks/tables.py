@@ -66,7 +66,7 @@ def epoch_rows(data: Path) -> Iterator[Row]:
     path = data / "massbank" / "train.jsonl"
     ours, plain = race([partial(our_epoch, path), partial(plain_epoch, path)], turns=9)
     work = "an epoch of the MassBank subset through `ArrowDataset`, batch 256"
-    yield speedup(work, "a plain collate on Python records", ours, plain, 12)
+    yield speedup(work, "a plain collate on Python records", ours, plain)
 
 
 def private_mib(samples: Any) -> float:

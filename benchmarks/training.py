@@ -97,27 +97,27 @@ def translator_epoch(data: Path, bucketed: bool, batch_size: int) -> Work:
     )
 
 
-def padding_row(name: str, sizes: Sequence[Any], cost: Any, target: str) -> Row:
+def padding_row(name: str, sizes: Sequence[Any], cost: Any) -> Row:
     array, shares = np.array(sizes), []
     for bucketed in (True, False):
         sampler = sampler_for(sizes, bucketed, batch_size=BATCH_SIZE, cost=cost)
         padded = sum(len(batch) * cost(array[batch].max(0)) for _ in range(5) for batch in sampler)
         shares.append(1 - 5 * sum(map(cost, sizes)) / padded)
     value = f"**{shares[0]:.1%}** against {shares[1]:.1%}"
-    return Row(f"padding left in {name}, batch {BATCH_SIZE}", "random batches", value, target)
+    return Row(f"padding left in {name}, batch {BATCH_SIZE}", "random batches", value)
 
 
 def rows(data: Path, signs_folder: Path) -> Iterator[Row]:
-    yield padding_row("the GTSRB subset", signs(signs_folder).sizes, math.prod, "≤ 15%")
-    yield padding_row("Hinglish-TOP", sentences(data).sizes, sum, "≤ 10%")
+    yield padding_row("the GTSRB subset", signs(signs_folder).sizes, math.prod)
+    yield padding_row("Hinglish-TOP", sentences(data).sizes, sum)
 
     threads = torch.get_num_threads()
     ours, naive = race([partial(image_epoch, signs_folder, b) for b in (True, False)], 5, threads)
     work = "a training epoch on the GTSRB subset, bucketed and masked"
-    yield speedup(work, "random batches, zero-padded", ours, naive, 3)
+    yield speedup(work, "random batches, zero-padded, with no masks", ours, naive)
 
     ways = [(True, BATCH_SIZE), (False, BATCH_SIZE), (False, 1)]
     ours, padded, alone = race([partial(translator_epoch, data, *way) for way in ways], 3, threads)
     work = "a training epoch of the translator, bucketed"
-    yield speedup(work, "batch size 1", ours, alone, 5)
-    yield speedup(work, "random padded batches", ours, padded, 1.5)
+    yield speedup(work, "batch size 1", ours, alone)
+    yield speedup(work, "random padded batches", ours, padded)
