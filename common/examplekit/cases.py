@@ -1,11 +1,19 @@
-"""Run an example's broken cases, and show for each the code, the failure, the cause and the fix."""
+"""Run code that is meant to fail, and show for each case the failure, the cause and the fix.
+
+A case is a function. It raises, or it fails inside `with fails():` and goes on to its fix, or it is
+silent and returns a wrong and a right value. `observe` runs all three kinds, for each example's
+`broken.py` and for the error index.
+"""
 
 import inspect
+import re
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import tyro
@@ -21,7 +29,43 @@ class Mismatch(NamedTuple):
     right: torch.Tensor
 
 
+class Outcome(NamedTuple):
+    error: str | None  # its type, and the line of its message that matters
+    values: tuple[str, ...]  # the wrong and the right one, of a silent case
+    as_described: bool
+
+
 Faulty = Callable[[], object]
+_caught: list[tuple[str, str]] = []  # by `fails`, in the case that runs: summary and whole message
+
+
+@contextmanager
+def fails() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _caught.append(_describe(error))
+        traceback.clear_frames(error.__traceback__)  # which ends a failed loader's workers
+    else:
+        raise AssertionError("this no longer fails")
+
+
+def observe(function: Faulty, raises: str | None, let_raise: bool = False) -> Outcome:
+    """`raises` is part of the message to expect, or None for a case that fails silently."""
+    torch.manual_seed(0)
+    _caught.clear()
+    try:
+        result = function()
+    except Exception as error:
+        if let_raise:
+            raise
+        _caught[:], result = [_describe(error)], None
+    if _caught:
+        [(summary, message)] = _caught
+        return Outcome(summary, (), raises is not None and raises in message)
+    if not isinstance(result, tuple):
+        return Outcome(None, (), False)
+    return Outcome(None, tuple(map(_rounded, result)), raises is None and _differ(*result))
 
 
 @dataclass(frozen=True)
@@ -88,33 +132,31 @@ def _show(case: Case, let_raise: bool) -> bool:
     """Print one case, and return whether it failed as described."""
     source = inspect.getsource(case.run).split('"""\n', 1)[1]  # what follows the docstring
     print(f"=== {case.name}: {case.summary}\n{source}", flush=True)
-    torch.manual_seed(0)
-    try:
-        result = case.run()
-    except Exception as error:
-        if let_raise:
-            raise
-        message = str(error).strip()
-        # A worker's error ends its traceback; any other starts with what matters.
-        in_worker = "Original Traceback" in message
-        line = message.splitlines()[-1 if in_worker else 0].removeprefix(
-            f"{type(error).__name__}: "
-        )
-        print(f"  raised: {type(error).__name__}: {line}")
-        as_described = case.raises is not None and case.raises in message
-    else:
-        as_described = False
-        print("  raised: nothing")
-        if isinstance(result, Mismatch):
-            print(f"  wrong:  {_numbers(result.wrong)}\n  right:  {_numbers(result.right)}")
-            same = result.wrong.shape == result.right.shape and torch.allclose(*result, atol=1e-4)
-            as_described = case.raises is None and not same
+    outcome = observe(case.run, case.raises, let_raise)
+    print(f"  raised: {outcome.error or 'nothing'}")
+    if outcome.values:
+        print("  wrong:  {}\n  right:  {}".format(*outcome.values))
     for label, text in (("cause:", case.cause), ("fix:", case.fix)):
         print(textwrap.fill(text, 100, initial_indent=f"  {label:8}", subsequent_indent=" " * 10))
     print()
-    return as_described
+    return outcome.as_described
 
 
-def _numbers(tensor: torch.Tensor) -> str:
-    rounded = tensor.double().round(decimals=4) if tensor.is_floating_point() else tensor
-    return str(rounded.tolist())
+def _describe(error: Exception) -> tuple[str, str]:
+    name, message = f"{type(error).__name__}: ", str(error).strip()
+    lines = message.splitlines() or [""]
+    # A worker's error ends its traceback; any other starts with what matters.
+    line = lines[-1].removeprefix(name) if "Original Traceback" in message else lines[0]
+    return name + re.sub(r"/torch_\w+|0x[0-9a-f]+", "...", line), name + message
+
+
+def _differ(wrong: Any, right: Any) -> bool:
+    if isinstance(wrong, torch.Tensor) and wrong.shape == right.shape:
+        return not torch.allclose(wrong, right, atol=1e-4, equal_nan=True)
+    return _rounded(wrong) != _rounded(right)
+
+
+def _rounded(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        value = (value.double().round(decimals=4) if value.is_floating_point() else value).tolist()
+    return str(value)

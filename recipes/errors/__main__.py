@@ -9,56 +9,41 @@ import torch
 
 from . import ENTRIES
 from .entry import Entry
+from .snippets import snippets
 
 PAGE = Path(__file__).parents[2] / "docs" / "errors.md"
 VERSION = ".".join(torch.__version__.split(".")[:2])
 HEAD = f"""# Error index
 
-Search this page for your message. If there is none, look through the
-[silent faults](#silent-faults). It is written by `python -m recipes.errors`, which runs each entry,
-here with torch {VERSION}. The tests fail when an entry stops failing or its fix stops working.
+Find your message below. If there is none, look through the silent faults. Each entry gives the fix
+in plain torch, then the one with [`collatekit`](collatekit.md) where that has something to add.
+Every block runs when pasted alone. Where workers are spawned, as on Windows and macOS, a block with
+`num_workers` belongs under `if __name__ == "__main__":`.
 
-```python
-import collections
-import dataclasses
-import sys
-from pathlib import Path
-from unittest import mock
-
-import numpy as np
-import pandas as pd
-import pyarrow as pa
-import torch
-import torch.nn.functional as F
-from PIL import Image
-from torch import Tensor, nn, tensor
-from torch.nn.utils.rnn import *
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
-from torch.utils.data._utils.pin_memory import pin_memory
-
-from collatekit import *
-from collatekit.arrow import ArrowDataset
-from recipes.errors.entry import close
-```
+`python -m recipes.errors` writes this page by running each entry, here with torch {VERSION}.
+The tests fail when an entry stops failing or a fix stops working.
 """
 
 
-def section(entry: Entry, shown: str) -> str:
-    source = inspect.getsource(entry.function)
-    body = textwrap.dedent(source.split('"""', 2)[2]).strip()
-    body = re.sub(r"^(\w+): [^=]+ =", r"\1 =", body, flags=re.MULTILINE)  # annotations are for mypy
-    body = re.sub(r": Any\b| -> Any\b", "", body)
-    cause = textwrap.fill(" ".join((inspect.getdoc(entry.function) or "").split()), 100)
+def heading(entry: Entry) -> str:
     if entry.is_silent:
-        code = body.removesuffix("return wrong, right").strip()
-        return f"### {entry.title}\n\n{cause}\n\n```python\n{code}\n```\n\n```text\n{shown}\n```\n"
-    setup, rest = body.split("with fails():\n")
-    failing, fix = re.split(r"\n(?=\S)", rest, maxsplit=1)
-    title = f"`` {entry.title} ``" if "`" in entry.title else f"`{entry.title}`"
-    return (
-        f"### {title}\n\n```python\n{setup}{textwrap.dedent(failing)}  # fails\n```\n\n"
-        f"```text\n{shown}\n```\n\n{cause}\n\n```python\n{fix}\n```\n"
-    )
+        return entry.title
+    return f"`` {entry.title} ``" if "`" in entry.title else f"`{entry.title}`"
+
+
+def link(entry: Entry) -> str:
+    anchor = re.sub(r"[^\w -]", "", entry.title.lower()).replace(" ", "-")  # as GitHub makes it
+    return f"- [{heading(entry)}](#{anchor})\n"
+
+
+def section(entry: Entry, shown: str) -> str:
+    code = snippets(entry)
+    cause = textwrap.fill(" ".join((inspect.getdoc(entry.function) or "").split()), 100)
+    parts = [f"### {heading(entry)}", f"```python\n{code.fault}\n```", f"```text\n{shown}\n```"]
+    parts += [cause, "**Plain torch**", f"```python\n{code.plain}\n```"]
+    if code.kit:
+        parts += ["**With collatekit**", f"```python\n{code.kit}\n```"]
+    return "\n\n".join(parts) + "\n"
 
 
 def shown_by(entry: Entry) -> str:
@@ -71,10 +56,13 @@ def shown_by(entry: Entry) -> str:
 
 
 def page(shown: dict[str, str]) -> str:
-    parts = [HEAD]
-    for title, silent in (("## Errors\n", False), ("## Silent faults\n", True)):
-        parts += [title, *(section(e, shown[e.title]) for e in ENTRIES if e.is_silent == silent)]
-    return "\n".join(parts)
+    contents, sections = ["## Contents\n"], []
+    for title, silent in (("Errors", False), ("Silent faults", True)):
+        entries = [entry for entry in ENTRIES if entry.is_silent == silent]
+        by_message = sorted(entries, key=lambda entry: entry.title.lstrip("`'").casefold())
+        contents += [f"**{title}**\n", "".join(map(link, by_message))]
+        sections += [f"## {title}\n", *(section(entry, shown[entry.title]) for entry in entries)]
+    return "\n".join([HEAD, *contents, *sections])
 
 
 if __name__ == "__main__":

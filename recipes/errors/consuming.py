@@ -3,20 +3,30 @@
 import torch
 import torch.nn.functional as F
 from torch import nn, tensor
-from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
-from torch.utils.data import default_collate
+from torch.nn.utils.rnn import (
+    pack_padded_sequence,
+    pack_sequence,
+    pad_packed_sequence,
+    pad_sequence,
+)
+from torch.utils.data import BatchSampler, default_collate
 
-from collatekit import BucketBatchSampler, Collate, Pad
+from collatekit import BucketBatchSampler, Collate, Pack, Pad, Stack
 
 from .entry import entry, fails
 
 
 @entry("conv2d() received an invalid combination of arguments")
 def list_into_conv() -> None:
-    """The collate function returned a list, and a layer takes one tensor."""
+    """The collate function returned a list, and a layer takes one tensor. Pad into one, and then
+    have the net [ignore the padding](../image_variable_size/README.md)."""
     images, conv = [torch.ones(3, 4, 5), torch.ones(3, 6, 4)], nn.Conv2d(3, 1, 1)
     with fails():
         conv(images)
+    h, w = max(x.shape[1] for x in images), max(x.shape[2] for x in images)
+    batch = torch.stack([F.pad(x, (0, w - x.shape[2], 0, h - x.shape[1])) for x in images])
+    assert conv(batch).shape == (2, 1, 6, 5)
+    # With collatekit
     assert conv(Pad(dims=(-2, -1))(images).data).shape == (2, 1, 6, 5)
 
 
@@ -32,19 +42,25 @@ def hwc_vs_chw() -> None:
 @entry("mat1 and mat2 must have the same dtype, but got Double and Float")
 def python_float64() -> None:
     """The default makes Python floats float64, and NumPy arrays are so already. A loss says
-    `Found dtype Double but expected Float`. For arrays, use `Stack(dtype=torch.float32)`."""
+    `Found dtype Double but expected Float`."""
     samples, layer = [0.5, 1.5], nn.Linear(2, 1)
     with fails():
         layer(default_collate(samples))
-    assert layer(Collate()(samples)).dtype == torch.float32
+    assert layer(default_collate(samples).float()).dtype == torch.float32
+    # With collatekit
+    assert layer(Collate(Stack(torch.float32))(samples)).dtype == torch.float32
 
 
 @entry("index out of range in self")
 def ignore_index_into_embedding() -> None:
     """Labels padded with -100 went into an embedding. A decoder's inputs take the pad id."""
-    labels, embedding = Pad(-100)([[1, 2], [3]]), nn.Embedding(4, 2)
+    targets, embedding = [tensor([1, 2]), tensor([3])], nn.Embedding(4, 2)
     with fails():
-        embedding(labels.data)
+        embedding(pad_sequence(targets, batch_first=True, padding_value=-100))
+    inputs = pad_sequence(targets, batch_first=True, padding_value=0)  # -100 is for the loss only
+    assert embedding(inputs).shape == (2, 2, 2)
+    # With collatekit
+    labels = Pad(-100)(targets)
     assert embedding(labels.data.masked_fill(~labels.mask, 0)).shape == (2, 2, 2)
 
 
@@ -62,30 +78,40 @@ def pack_unsorted() -> None:
 def pack_zero_length() -> None:
     """A sequence is empty. `clamp(min=1)` alone would invent a state from padding, so put the
     initial state back."""
-    batch, gru = Pad()([torch.ones(2, 1), torch.ones(0, 1)]), nn.GRU(1, 1)
+    padded, lengths = pad_sequence([torch.ones(2, 1), torch.ones(0, 1)]), tensor([2, 0])
     with fails():
-        pack_padded_sequence(batch.data, batch.lengths, True, enforce_sorted=False)
-    packed = pack_padded_sequence(batch.data, batch.lengths.clamp(min=1), True, False)
-    states = gru(packed)[1][0] * (batch.lengths > 0)[:, None]
-    assert (states[0] != 0, states[1] == 0) == (True, True)
+        pack_padded_sequence(padded, lengths, enforce_sorted=False)
+    _, state = nn.GRU(1, 1)(
+        pack_padded_sequence(padded, lengths.clamp(min=1), enforce_sorted=False)
+    )
+    state = state[0] * (lengths > 0)[:, None]
+    assert (state[0] != 0, state[1] == 0) == (True, True)
 
 
 @entry("'lengths' argument should be a 1D CPU int64 tensor")
 def pack_lengths_on_gpu() -> None:
-    """The lengths moved with the batch. The device "meta" stands in for a GPU here."""
-    batch = Pad()([torch.ones(3, 1), torch.ones(2, 1)])
+    """The lengths moved with the batch. Leave them on the CPU, or pass `lengths.cpu()`. The device
+    "meta" stands in for a GPU here."""
+    samples = [torch.ones(3, 1), torch.ones(2, 1)]
+    lengths = tensor([len(sample) for sample in samples])
     with fails():
-        pack_padded_sequence(batch.data, batch.lengths.to("meta"), batch_first=True)
-    moved = batch.to("meta")
+        pack_padded_sequence(pad_sequence(samples).to("meta"), lengths.to("meta"))
+    packed = pack_padded_sequence(pad_sequence(samples).to("meta"), lengths)
+    assert (packed.data.is_meta, packed.batch_sizes.tolist()) == (True, [2, 2, 1])
+    # With collatekit
+    moved = Pad()(samples).to("meta")  # the lengths stay behind
     assert (moved.data.is_meta, moved.lengths.tolist()) == (True, [3, 2])
 
 
 @entry("Expected more than 1 value per channel when training")
 def last_batch_of_one() -> None:
-    """The last batch has one sample. `BucketBatchSampler` spreads such a remainder."""
+    """The last batch has one sample. `drop_last=True` leaves it out of that epoch, and
+    `BucketBatchSampler` spreads such a remainder."""
     data, norm = torch.randn(33, 2), nn.BatchNorm1d(2)
     with fails():
-        [norm(batch) for batch in data.split(32)]
+        [norm(data[batch]) for batch in BatchSampler(range(33), 32, drop_last=False)]
+    assert [len(norm(data[batch])) for batch in BatchSampler(range(33), 32, drop_last=True)] == [32]
+    # With collatekit
     sampler = BucketBatchSampler([1] * 33, batch_size=32)
     assert sorted(len(norm(data[batch])) for batch in sampler) == [16, 17]
 
@@ -93,7 +119,10 @@ def last_batch_of_one() -> None:
 @entry("Expected input batch_size (3) to match target batch_size (2)")
 def embedding_bag_offsets() -> None:
     """`offsets` has B + 1 entries, so `EmbeddingBag` returned a row too many, silently."""
-    ids, offsets, labels = tensor([7, 3, 5]), tensor([0, 2, 3]), tensor([0, 1])
+    ids, offsets = tensor([7, 3, 5]), tensor([0, 2, 3])
     with fails():
-        F.cross_entropy(nn.EmbeddingBag(9, 2)(ids, offsets), labels)
+        F.cross_entropy(nn.EmbeddingBag(9, 2)(ids, offsets), tensor([0, 1]))
     assert nn.EmbeddingBag(9, 2, include_last_offset=True)(ids, offsets).shape == (2, 2)
+    # With collatekit
+    batch, bag = Pack()([[7, 3], [5]]), nn.EmbeddingBag(9, 2, include_last_offset=True)
+    assert bag(batch.values, batch.offsets).shape == (2, 2)

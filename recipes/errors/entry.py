@@ -1,22 +1,29 @@
-"""An entry is a function. Its docstring gives the cause, and its assertions check the fix.
+"""An entry of the error index: a case for `examplekit.cases`, laid out so that it can be printed.
 
-An error's entry fails inside `with fails(...)`, and the lines after that block are the fix.
-A silent fault's entry ends in `return wrong, right`.
+def name():
+    '''The cause.'''
+    samples = ...          # the setup, in plain torch
+    with fails():          # the fault; for a silent one, the statement `wrong = ...`
+        ...
+    ...                    # the fix in plain torch, with an assertion
+    # With collatekit
+    ...                    # the same with the library, where it has something to add
+    return wrong, right    # only for a silent fault
 """
 
 import inspect
 import multiprocessing
-import re
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from examplekit.cases import fails, observe
+
+__all__ = ["ENTRIES", "Entry", "close", "entry", "fails"]
+
 Function = Callable[[], Any]
-_raised: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -35,17 +42,10 @@ class Entry:
         return {"": True, "fork": forks, "cuda": forks and torch.cuda.is_available()}[self.needs]
 
     def run(self) -> str:
-        """What it shows today. Raises if it no longer fails, or if its fix no longer works."""
-        torch.manual_seed(0)
-        _raised.clear()
-        result = self.function()
-        if self.is_silent:
-            wrong, right = map(_shown, result)
-            assert wrong != right, f"{self.function.__name__} no longer goes wrong"
-            return f"wrong: {wrong}\nright: {right}"
-        [message] = _raised
-        assert self.title in message, f"torch now says: {message}"
-        return message
+        """What it shows today. Raises if it no longer fails, or if a fix no longer works."""
+        outcome = observe(self.function, None if self.is_silent else self.title, let_raise=True)
+        assert outcome.as_described, f"{self.function.__name__} no longer fails so: {outcome}"
+        return outcome.error or "wrong: {}\nright: {}".format(*outcome.values)
 
 
 ENTRIES: list[Entry] = []
@@ -59,26 +59,5 @@ def entry(title: str, needs: str = "") -> Callable[[Function], Function]:
     return register
 
 
-@contextmanager
-def fails() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        lines = str(error).strip().splitlines()
-        name = f"{type(error).__name__}: "
-        # A worker's error comes at the end of its traceback.
-        line = lines[-1].removeprefix(name) if "Original Traceback" in str(error) else lines[0]
-        _raised.append(name + re.sub(r"/torch_\w+|0x[0-9a-f]+", "...", line))
-        traceback.clear_frames(error.__traceback__)  # which ends the failed loader's workers
-    else:
-        raise AssertionError("this no longer fails")
-
-
 def close(actual: torch.Tensor, expected: Any) -> bool:
     return torch.allclose(actual, torch.as_tensor(expected, dtype=actual.dtype), atol=1e-4)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        value = (value.double().round(decimals=4) if value.is_floating_point() else value).tolist()
-    return str(value)

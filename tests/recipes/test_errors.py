@@ -2,18 +2,19 @@
 
 import re
 import sys
-from contextlib import nullcontext
 
 import pytest
 
+from examplekit.cases import observe
 from recipes.errors import ENTRIES
-from recipes.errors.__main__ import PAGE, VERSION, section
+from recipes.errors.__main__ import PAGE, VERSION, heading, section
 from recipes.errors.entry import Entry, fails
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+every_entry = pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.function.__name__)
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.function.__name__)
+@every_entry
 def test_an_entry_fails_is_fixed_and_stands_on_the_page(entry):
     if not entry.can_run:
         pytest.skip(f"needs {entry.needs}")
@@ -42,6 +43,16 @@ def test_an_entry_that_stops_failing_is_noticed():
             Entry(function, "title").run()
 
 
+def test_an_entry_whose_fix_stops_working_is_noticed():
+    def broken_fix():
+        with fails():
+            int("the title")
+        {}["the title"]
+
+    with pytest.raises(KeyError):
+        Entry(broken_fix, "the title").run()
+
+
 def test_every_reported_kind_has_an_entry(real_data):
     cases = real_data.parent / "cases" / "collate_cases.md"
     if not cases.exists():
@@ -51,12 +62,35 @@ def test_every_reported_kind_has_an_entry(real_data):
     assert kinds <= {entry.function.__name__ for entry in ENTRIES}
 
 
-def test_the_blocks_work_when_pasted_from_the_page():
-    head, *sections = PAGE.read_text("utf-8").split("\n### ")
-    for text in sections:
-        if "num_workers" in text:  # slow, and run above
-            continue
-        names = {}
-        for block in re.findall(r"```python\n(.*?)```", head + text, re.DOTALL):
-            with pytest.raises(Exception) if "# fails" in block else nullcontext():  # noqa: PT011
-                exec(block, names)
+def blocks_of(entry):
+    """From the page itself: the fault, the plain fix, and the library's if there is one."""
+    text = PAGE.read_text("utf-8").split(f"\n### {heading(entry)}\n")[1].split("\n### ")[0]
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+@every_entry
+def test_each_block_works_when_pasted_alone(entry, capsys):
+    if not entry.can_run:
+        pytest.skip(f"needs {entry.needs}")
+    fault, *fixes = blocks_of(entry)
+    if entry.is_silent:
+        exec(fault, {})
+        assert capsys.readouterr().out
+    else:
+        assert observe(lambda: exec(fault, {}), entry.title).as_described
+    for fix in [] if '"spawn"' in fault else fixes:  # spawning is slow, and is run above
+        exec(fix, {})
+
+
+@every_entry
+def test_the_first_fix_is_plain_torch_and_the_second_is_the_librarys(entry):
+    fault, plain, *kit = blocks_of(entry)
+    assert not re.search(r"collatekit|recipes|examplekit|import \*", fault + plain)
+    assert all("from collatekit" in fix and "import *" not in fix for fix in kit)
+    assert all("assert" in fix for fix in (plain, *kit))
+
+
+def test_the_contents_list_every_entry():
+    contents = PAGE.read_text("utf-8").split("## Contents")[1].split("\n## ")[0]
+    listed = re.findall(r"^- \[(.*)\]\(#", contents, re.MULTILINE)
+    assert sorted(listed) == sorted(map(heading, ENTRIES))

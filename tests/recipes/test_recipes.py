@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from collatekit import check_invariance
 from recipes import causal_lm, detection, how_collate_works, vqa
-from tests.helpers import ROOT, TOLERANCE
+from tests.helpers import TOLERANCE
 
 NAMES = ["vqa", "detection", "segmentation", "ctc", "causal_lm", "graphs", "documents"]
 
@@ -108,9 +108,9 @@ def test_the_batches_go_straight_into_a_real_transformers_model_and_trainer(tmp_
     assert 0 < trainer.train().training_loss < 20
 
 
-def test_the_page_on_collate_fn_shows_what_the_script_prints(capsys):
+def test_how_collate_works_shows_the_loaders_calls_and_three_equal_paddings(capsys):
     how_collate_works.main()
-    page = (ROOT / "docs" / "how-collate-works.md").read_text("utf-8")
-    lines = [line for line in capsys.readouterr().out.splitlines() if not line[:1].isdigit()]
-    assert len(lines) > 15
-    assert [line for line in lines if line not in page] == []
+    output = capsys.readouterr().out
+    assert "collate_fn gets a list: [(tensor([5, 6, 7]), 0), (tensor([8]), 1)]" in output
+    assert "num_workers=2: ['worker 0', 'worker 1']" in output
+    assert output.count("[[[5, 6, 7], [8, 0, 0], [9, 4, 0]], [3, 1, 2], [0, 1, 0]]") == 3
