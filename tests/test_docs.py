@@ -1,11 +1,13 @@
 import re
 
 import pytest
+import torch
 
 import collatekit
 from collatekit.masking import table
+from sparse_tuples.broken import six_records
 
-from .helpers import ROOT
+from .helpers import EXAMPLES, ROOT
 
 PAGES = sorted(page for page in [*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")])
 GENERATED = "errors.md"  # its blocks are run by tests/recipes/test_errors.py
@@ -29,8 +31,46 @@ def test_the_python_blocks_run_and_their_assertions_hold(page, monkeypatch, tmp_
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text("utf-8")))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = BLOCK.sub("", page.read_text("utf-8"))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ [` ]*(.*?)[` ]*$", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_tutorial_shows_what_its_blocks_print(capsys):
+    page = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
+    exec("\n".join(BLOCK.findall(page)), {})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_examples_page_opens_with_a_fix_in_plain_torch(example):
+    page = (ROOT / example / "README.md").read_text("utf-8")
+    first = BLOCK.search(page)
+    assert page.count("\n", 0, first.end()) < 35
+    assert not re.search(f"collatekit|examplekit|{example}", first[1])
+
+
+def test_the_sparse_pages_functions_take_the_questions_own_records():
+    names, records = {}, six_records()
+    exec("\n".join(BLOCK.findall((ROOT / "sparse_tuples" / "README.md").read_text("utf-8"))), names)
+    assert names["collate"](records)[1].tolist() == [0, 5, 12, 20, 29, 38, 48]
+    assert names["stack"](records[3:5])[0].tolist() == [record[0][2] for record in records[3:5]]
+
+
+def test_the_net_in_the_diff_fails_before_and_is_exact_after():
+    page = (ROOT / "image_variable_size" / "README.md").read_text("utf-8")
+    lines = re.search(r"```diff\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    before, after = ("\n".join(x[1:] for x in lines if x[:1] != other) for other in "+-")
+    with pytest.raises(TypeError, match="invalid combination of arguments"):
+        exec(before, {})
+    exec(after, names := {})
+    net, collate, dataset = names["net"].eval(), names["collate"], names["dataset"]
+    alone = torch.cat([net(sample["x"][None]) for sample in dataset])
+    torch.testing.assert_close(net(collate(dataset)["x"]), alone)
 
 
 def test_the_reference_names_everything_public():
