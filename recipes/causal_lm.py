@@ -26,19 +26,31 @@ def plain_collate(samples: list[Any], pad_id: int = END) -> Batch:
     rows = [torch.tensor(sample["input_ids"]) for sample in samples]
     ids = pad_sequence(rows, batch_first=True, padding_value=pad_id, padding_side="left")
     real = pad_sequence([torch.ones_like(row).bool() for row in rows], True, padding_side="left")
-    return _left_padded(ids, real)
+    labels = pad_sequence(_labels(samples), True, padding_side="left")
+    return _left_padded(ids, real, labels)
 
 
 def kit_collate(samples: list[Any], pad_id: int = END) -> Batch:
     ids = Pad(pad_id, side="left")([sample["input_ids"] for sample in samples])
-    return _left_padded(ids.data, ids.mask)
+    return _left_padded(ids.data, ids.mask, Pad(side="left")(_labels(samples)).data)
 
 
-def _left_padded(ids: Tensor, real: Tensor) -> Batch:
+def _labels(samples: list[Any]) -> list[Tensor]:
+    """A sample's own, as where -100 hides a prompt, and else its ids."""
+    rows = [torch.as_tensor(sample.get("labels", sample["input_ids"])) for sample in samples]
+    for index, (row, sample) in enumerate(zip(rows, samples, strict=True)):
+        if len(row) != len(sample["input_ids"]):
+            raise ValueError(
+                f"Sample {index} needs one label per id, unshifted, and has {len(row)}."
+            )
+    return rows
+
+
+def _left_padded(ids: Tensor, real: Tensor, labels: Tensor) -> Batch:
     """On the left, so that every row's next token follows its last column."""
     positions = (real.cumsum(1) - 1).clamp(min=0)  # else the padding shifts them
     # Position 0 is the padding and each first token, which only padding could predict.
-    labels = ids.masked_fill(positions == 0, IGNORE)
+    labels = labels.masked_fill(positions == 0, IGNORE)
     return {
         "input_ids": ids,
         "attention_mask": real.long(),
@@ -48,7 +60,11 @@ def _left_padded(ids: Tensor, real: Tensor) -> Batch:
 
 
 def packed_collate(samples: list[Any]) -> Batch:
-    """All documents in one row. A block-diagonal mask keeps each from seeing the others."""
+    """All documents in one row. A block-diagonal mask keeps each from seeing the others.
+
+    Only for models in which attention alone mixes tokens. In hybrids such as LFM2 and Qwen3.5,
+    convolutions and recurrent state cross the documents whatever the mask says.
+    """
     ids = Pack()([sample["input_ids"] for sample in samples])
     visible = (ids.batch_index[:, None] == ids.batch_index).tril()  # [N, N]
     return {
@@ -56,7 +72,7 @@ def packed_collate(samples: list[Any]) -> Batch:
         # Added to the scores: the one form that all of transformers' attention code reads alike.
         "attention_mask": torch.zeros(visible.shape).masked_fill(~visible, -torch.inf)[None, None],
         "position_ids": ids.positions[None],
-        "labels": ids.values.masked_fill(ids.positions == 0, IGNORE)[None],
+        "labels": torch.cat(_labels(samples)).masked_fill(ids.positions == 0, IGNORE)[None],
     }
 
 

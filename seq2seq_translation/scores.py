@@ -11,10 +11,13 @@ from .vocab import tokenise
 
 
 def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    hypotheses, truth = [t.lower() for t in translations], [[r.lower() for r in references]]
+    # The model writes tokens, so both sides are split as it splits them.
+    hypotheses, truth = (
+        [" ".join(tokenise(x)) for x in side] for side in (translations, references)
+    )
     return {
-        "chrf": CHRF().corpus_score(hypotheses, truth).score,
-        "bleu": BLEU(force=True).corpus_score(hypotheses, truth).score,  # force: already tokenised
+        "chrf": CHRF().corpus_score(hypotheses, [truth]).score,
+        "bleu": BLEU(force=True).corpus_score(hypotheses, [truth]).score,  # force: tokenised
     }
 
 

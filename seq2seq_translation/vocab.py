@@ -17,8 +17,10 @@ FIRST_WORD = UNKNOWN + 1 + PLACEHOLDERS
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 # Unlike re's, this \w takes in vowel signs and joiners, so Devanagari words stay whole.
 _LETTERS = rf"[\w--{_UNSPACED}]+"
+# At a flag, \X counts back over all flags before it, so a row of them takes quadratic time.
+_FLAG = r"\p{Regional_Indicator}{1,2}[\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}]*"
 _TOKEN = regex.compile(
-    rf"{_LETTERS}(?:(?:'|(?<=\d)[.,](?=\d)){_LETTERS})*|(?=\S)\X", flags=regex.VERSION1
+    rf"{_LETTERS}(?:(?:'|(?<=\d)[.,](?=\d)){_LETTERS})*|{_FLAG}|(?=\S)\X", flags=regex.VERSION1
 )
 
 

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Sequence
 from functools import reduce
@@ -11,38 +12,63 @@ from pathlib import Path
 from typing import Any
 
 from .doctor import diagnose
+from .doctor.script import diagnose_script
+
+OTHER_WAYS = (
+    "To examine a training script as it is, run: collatekit doctor -- SCRIPT [ARGS...]\n"
+    "Or call collatekit.diagnose(loader) in it."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if "--" in words else len(words)
+    args, command = _parser().parse_args(words[:end]), words[end + 1 :]
+    command = command[1:] if command and re.fullmatch(r"python[\d.]*", command[0]) else command
+    options = {"batch_size": args.batch_size, "progress": True}
+    options["max_samples"] = None if args.all else args.max_samples
+    try:
+        if bool(command) == bool(args.target):
+            code, report = 2, f"give either MODULE:NAME, or a script after --.\n{OTHER_WAYS}"
+        elif command:
+            code, report = diagnose_script(command, args.loader, options)
+        else:
+            diagnosis = diagnose(_load(args.target), **options)
+            code, report = int(bool(diagnosis.problems)), str(diagnosis)
+    except KeyboardInterrupt:
+        return 130
+    except (Exception, SystemExit) as error:  # the user's module may raise anything
+        code, report = 2, f"{args.target}: {type(error).__name__}: {error}\n{OTHER_WAYS}"
+    if hasattr(sys.stdout, "reconfigure"):  # an escape is the same key to Python, when pasted
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(*["error:"] * (code == 2), report, file=sys.stderr if code > 1 else sys.stdout)
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="collatekit")
     doctor = parser.add_subparsers(required=True, dest="command").add_parser(
         "doctor",
-        help="say why a dataset doesn't batch, and write its Collate",
-        description="Exits with 1 if the dataset has problems, and 2 if it can't be loaded.",
+        help="say why a loader fails, and write its Collate",
+        usage="collatekit doctor [OPTIONS] (-- SCRIPT [ARGS...] | MODULE:NAME)",
+        description="After --, a script (or -m MODULE) runs unchanged until it first iterates a "
+        "DataLoader. Exits with 1 if there are problems, and 2 if nothing could be examined.",
     )
     doctor.add_argument(
         "target",
+        nargs="?",
         metavar="MODULE:NAME",
         help="a module or .py file, and in it a dataset, a DataLoader, or something that returns "
         "one when called with no arguments. The module is imported, so its code runs.",
     )
-    doctor.add_argument("--batch-size", type=_positive, default=32, metavar="N")
+    doctor.add_argument(
+        "--loader", type=_positive, default=1, metavar="N", help="stop at the script's Nth loader"
+    )
+    doctor.add_argument("--batch-size", type=_positive, metavar="N", help="for the padding shown")
     amount = doctor.add_mutually_exclusive_group()
     amount.add_argument("--max-samples", type=_positive, default=2000, metavar="N")
     amount.add_argument("--all", action="store_true", help="read every sample")
-    args = parser.parse_args(argv)
-
-    try:
-        dataset = _load(args.target)
-        limit = None if args.all else args.max_samples
-        diagnosis = diagnose(dataset, batch_size=args.batch_size, max_samples=limit, progress=True)
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:  # the user's module may raise anything
-        print(f"error: {args.target}: {type(error).__name__}: {error}", file=sys.stderr)
-        return 2
-    print(diagnosis)
-    return 1 if diagnosis.problems else 0
+    return parser
 
 
 def _positive(text: str) -> int:

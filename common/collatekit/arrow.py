@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from torch.utils.data import Dataset
 
 from ._core.columns import Columns, Flat
+from ._core.records import is_from
 
 
 class ArrowDataset(Dataset[dict[str, Any]]):
@@ -31,6 +33,11 @@ class ArrowDataset(Dataset[dict[str, Any]]):
 
     def __init__(self, table_or_path: pa.Table | str | os.PathLike[str]) -> None:
         is_path = isinstance(table_or_path, str | os.PathLike)
+        if is_from(type(table_or_path), "datasets", "Dataset"):
+            raise TypeError(
+                "ArrowDataset got a datasets.Dataset. Pass its rows as a table: "
+                'dataset.with_format("arrow")[:]. That leaves out any transform that it has.'
+            )
         self._source = Path(table_or_path).resolve() if is_path else pa.table(table_or_path)
         self._open()
 
@@ -57,18 +64,26 @@ class ArrowDataset(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._rows([operator.index(index)])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[dict[str, Any]]:
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         # A subclass with a __getitem__ of its own changes the samples, so it has no columns.
         if len(indices) == 0 or type(self).__getitem__ is not ArrowDataset.__getitem__:
             return [self[index] for index in indices]
         return self._rows(indices)
 
     def lengths(self, column: str) -> np.ndarray:
-        """[N], the length of each list in a column: the `sizes` for `BucketBatchSampler`."""
-        parts = [c.batch[column].value_lengths().fill_null(0).to_numpy() for c in self._chunks]
+        """[N], the length of each list or text in a column: `sizes` for `BucketBatchSampler`."""
+        if column not in self.table.column_names:
+            raise KeyError(f"There is no column {column!r}, only {self.table.column_names}.")
+        try:
+            parts = [_lengths(chunk.batch[column]) for chunk in self._chunks]
+        except TypeError:
+            kind = self.table.schema.field(column).type
+            raise TypeError(
+                f"Column {column!r} holds {kind}, which has no length. Name one of lists or text."
+            ) from None
         return np.concatenate([np.zeros(0, np.int64), *parts])
 
-    def _rows(self, indices: Sequence[int]) -> "_Rows":
+    def _rows(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         rows, total = np.fromiter(indices, np.int64, len(indices)), len(self)
         if rows.view(np.uint64).max() >= total:  # as unsigned, a negative index is large too
             if rows.min() < -total or rows.max() >= total:
@@ -79,11 +94,23 @@ class ArrowDataset(Dataset[dict[str, Any]]):
         order = rows.argsort()
         ranked = rows[order]
         bounds = np.searchsorted(ranked, self._starts)
-        parts = [
-            self._chunks[i].batch.take(ranked[bounds[i] : bounds[i + 1]] - self._starts[i])
+        shares = [
+            (self._chunks[i], ranked[bounds[i] : bounds[i + 1]] - self._starts[i])
             for i in np.flatnonzero(np.diff(bounds))
         ]
-        return _Rows(_Chunk(pa.concat_batches(parts)), order.argsort())
+        try:
+            joined = pa.concat_batches([chunk.batch.take(own) for chunk, own in shares])
+        except pa.ArrowException:  # not every type can be taken or joined
+            samples = [sample for chunk, own in shares for sample in _Rows(chunk, own)]
+            return [samples[i] for i in order.argsort()]
+        return _Rows(_Chunk(joined), order.argsort())
+
+
+def _lengths(column: pa.Array) -> np.ndarray:
+    try:
+        return pc.list_value_length(column).fill_null(0).to_numpy()
+    except pa.ArrowNotImplementedError:
+        return np.array([0 if x is None else len(x) for x in column.to_pylist()], np.int64)
 
 
 def _read(path: Path) -> pa.Table:
@@ -137,13 +164,15 @@ def _view(column: pa.Array) -> _View | None:
 
 class _Rows(Columns):
     def __init__(self, chunk: _Chunk, rows: np.ndarray) -> None:
-        self.chunk, self.rows, self.names = chunk, rows, list(chunk.views)
-
-    def __len__(self) -> int:
-        return len(self.rows)
+        super().__init__(list(chunk.views), len(rows))
+        self.chunk, self.rows = chunk, rows
 
     def values(self, name: str) -> list[Any]:
-        return self.chunk.batch.column(name).take(self.rows).to_pylist()
+        column = self.chunk.batch.column(name)
+        try:
+            return column.take(self.rows).to_pylist()
+        except pa.ArrowNotImplementedError:  # as for views and run ends
+            return [column[row].as_py() for row in self.rows.tolist()]
 
     def flat(self, name: str) -> Flat | None:
         view = self.chunk.views[name]

@@ -9,15 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ._core.errors import CollateError
-from ._core.records import Kept, fields_of, is_from, rebuild, record_kind
+from ._core.records import Container, Kept, fields_of, is_from, rebuild, record_kind
 
 Device = torch.device | str | int
-
-
-class Container:
-    """A field of a batch that knows its own samples: `Padded` or `Packed`."""
-
-    unbind: Callable[..., list[Any]]
 
 
 def uncollate(batch: Any) -> list[Any]:

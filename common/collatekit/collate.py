@@ -1,18 +1,30 @@
 """`Collate`: walk the samples' structure, and hand each field to its rule."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from ._core.advice import explain
+from ._core.advice.calls import Call, Rules, collate_call, dotted, overlap, written
 from ._core.columns import Columns
 from ._core.convert import NUMBERS, describe, is_numeric
-from ._core.errors import CollateError, Place
+from ._core.errors import CollateError, Misfit, Place
 from ._core.limits import MAX_DEPTH, check_nesting, too_deep
 from ._core.paths import Route, Routes
-from ._core.records import Kept, fields_of, is_namedtuple, rebuild, record_kind
+from ._core.records import (
+    Kept,
+    fields_of,
+    is_attrs,
+    is_namedtuple,
+    is_number_series,
+    rebuild,
+    record_kind,
+)
+from .rules import Keep, Pack, Pad, Stack
 from .rules.base import AnyRule, Rule, apply_rule, check_rule
-from .rules.stack import Keep, Stack, stack_values
+from .rules.stack import stack_values
 
 _STACK = Stack()
 _STACKED = {Tensor, int, float, bool}
@@ -47,12 +59,36 @@ class Collate(Rule[Any]):
                 "Fix: give the DataLoader a batch_size or a batch_sampler; with batch_size=None "
                 "it passes single samples."
             )
-        if isinstance(values, Columns) and len(values) and all(r.rest for r in self._routes):
-            return _collate_columns(values, self._routes)
-        samples = list(values)
-        if not samples and not self.skip_none:
-            raise CollateError("Collate got no samples.\nFix: have the sampler skip empty batches.")
-        return self.collate(samples, Place())
+        try:
+            is_table = isinstance(values, Columns) and values.untouched
+            if is_table and all(route.rest for route in self._routes):
+                return _collate_columns(values, self._routes)  # type: ignore[arg-type]
+            values = list(values)
+            if not values and not self.skip_none:
+                raise CollateError(
+                    "Collate got no samples.\nFix: have the sampler skip empty batches."
+                )
+            return self.collate(values, Place())
+        except Misfit as misfit:
+            samples, ruled = list(values), [dotted(route.rest) for route in self._routes]
+            raise explain(misfit, samples, partial(self._mended, samples), ruled) from None
+
+    def _mended(self, samples: list[Any], advised: Rules) -> Call:
+        """These rules, with the advised ones put in field by field until the samples fit."""
+        rules: dict[Hashable, Any] = {route.path: route.rule for route in self._routes}
+        mended = set[Any]()
+        while (path := _misfit(collate_call(rules, self.skip_none), samples)) not in (
+            None,
+            *mended,
+        ):
+            mended.add(path)
+            field = dotted(path)
+            own = [rules.pop(r.path, None) for r in self._routes if overlap(dotted(r.rest), field)]
+            new = {p: rule for p, rule in advised.items() if overlap(dotted(p), field)}
+            if len(own) == len(new) == 1 and isinstance(own[0], Rule):
+                new = {p: own[0].carry_over(rule) for p, rule in new.items()}
+            rules |= {written(p): rule for p, rule in new.items()}
+        return collate_call(rules, self.skip_none)
 
     def collate(self, values: list[Any], place: Place) -> Any:
         if self.skip_none:
@@ -77,6 +113,21 @@ class Collate(Rule[Any]):
         return f"Collate({', '.join(arguments + ['skip_none=True'] * self.skip_none)})"
 
 
+def build(call: Call) -> Any:
+    """The rule that advice describes."""
+    classes = {cls.__name__: cls for cls in (Collate, Keep, Pack, Pad, Stack)}
+    return call.fold(lambda name, inner, settings: classes[name](*inner, **settings))
+
+
+def _misfit(call: Call, samples: list[Any]) -> Any:
+    """The path of the first field that doesn't fit, or None."""
+    try:
+        build(call).collate(samples, Place())
+    except Exception as error:  # another fault, as in a user's own function, is the next error's
+        return error.path if isinstance(error, Misfit) else None
+    return None
+
+
 def _collate(values: list[Any], routes: Routes, place: Place, is_sample: bool = False) -> Any:
     for route in routes:
         if not route.rest:
@@ -92,6 +143,11 @@ def _collate(values: list[Any], routes: Routes, place: Place, is_sample: bool = 
         return _collate_records(values, routes, place, same_type=True)
     if not routes and types <= _STACKED:
         return stack_values(values, None, None, place)
+    # Like a list, these are records only as the sample itself, or where a rule's path enters.
+    if not (routes or is_sample) and (
+        any(map(is_attrs, types)) or any(map(is_number_series, values))
+    ):
+        return _collate_without_rule(values, place)
     kinds = {list if issubclass(cls, list) else record_kind(cls) for cls in types}
     if kinds == {list}:
         if routes or (is_sample and not all(map(_is_numbers_of_one_type, values))):
@@ -198,11 +254,8 @@ def _without_samples(routes: Sequence[Route], place: Place) -> Any:
 def _different_kinds(values: list[Any], kinds: list[Any], place: Place) -> CollateError:
     other = next(i for i, kind in enumerate(kinds) if kind != kinds[0])
     first, second = describe(values[0]), describe(values[other])
-    return place.error(
-        f"{place.name(0)} is {first} but {place.name(other)} is {second}.",
-        "return the same kind of value for every sample from __getitem__, or use Keep().",
-        cause="Only one of them is all numbers." if first == second else "",
-    )
+    why = ", and only one of them is all numbers" if first == second else ""
+    return place.misfit(f"{place.name(0)} is {first} but {place.name(other)} is {second}{why}.")
 
 
 def _different_fields(
@@ -210,16 +263,13 @@ def _different_fields(
 ) -> CollateError:
     other = next(i for i, record in enumerate(records) if record.keys() != records[0].keys())
     if isinstance(values[0], tuple | list):
-        return place.error(
+        return place.misfit(
             f"{place.name(0)} has {len(values[0])} items but {place.name(other)} has "
-            f"{len(values[other])}.",
-            "if it is a sequence, give it a rule: Pad() or Pack() for numbers, Pack(Pad()) for "
-            "lists of them, Pack(Keep()) for strings, Pack(Collate()) for dicts.",
-            cause="A tuple, or a list that is the sample itself, is a record with fixed fields.",
+            f"{len(values[other])}. With no rule, a tuple, or a list that is the sample itself, "
+            "is a record with fixed fields."
         )
     has, lacks = (0, other) if records[0].keys() - records[other].keys() else (other, 0)
     key = next(key for key in records[has] if key not in records[lacks])
-    return place.error(
-        f"the key {key!r} is in {place.name(has)} but missing from {place.name(lacks)}.",
-        f"give every sample a {key!r} in __getitem__, with a default where it has none.",
+    return place.misfit(
+        f"the key {key!r} is in {place.name(has)} but missing from {place.name(lacks)}."
     )

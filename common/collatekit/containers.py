@@ -1,7 +1,8 @@
 """`Padded` and `Packed`: the two forms that a batch of variable-size tensors takes."""
 
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,11 +12,30 @@ from ._core.assemble import length_mask, pad_by_scatter
 from ._core.dtypes import check_pad_value
 from ._core.errors import CollateError, Place
 from ._core.limits import check_padded_size
+from ._core.records import Container
 from ._core.torch_private import in_functorch_transform, register_container
-from .batch import Container, Device, map_tensors, uncollate
+from .batch import Device, map_tensors, uncollate
 
 
-class Padded(Container):
+class _NoTensor(Container):
+    """Says what to pass instead, where a container is taken for a tensor."""
+
+    _instead: ClassVar[str]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> Any:
+        name = getattr(function, "__name__", function)
+        raise TypeError(f"{name}() got a {cls.__name__}, which is no tensor. {cls._instead}")
+
+    def __getattr__(self, name: str) -> Any:
+        cls, of_tensors = type(self), name[0] != "_" and hasattr(Tensor, name)
+        hint = f", since it is no tensor. {cls._instead}" if of_tensors else ""
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}{hint}")
+
+
+# Dataclasses, since those are what Lightning looks into, for the batch size and for floats to cast.
+@dataclass(eq=False, repr=False)
+class Padded(_NoTensor):
     """Samples padded to one shape, with the size that each really has.
 
     data   [B, *padded sample shape]
@@ -24,13 +44,15 @@ class Padded(Container):
     side   the side that the padding is on
     """
 
-    def __init__(
-        self, data: Tensor, sizes: Tensor, dims: tuple[int, ...] = (0,), side: str = "right"
-    ) -> None:
-        self.data = data
-        self.sizes = sizes
-        self.dims = dims
-        self.side = side
+    data: Tensor
+    sizes: Tensor
+    dims: tuple[int, ...] = (0,)
+    side: str = "right"
+
+    _instead = (
+        "Pass its .data, and leave the padding out with its .mask. Or wrap a conv net in "
+        "collatekit.masked(), which takes it whole."
+    )
 
     @property
     def _axes(self) -> list[int]:
@@ -130,22 +152,28 @@ class Padded(Container):
         return f"Padded(data={_summary(self.data)}, dims={self.dims}, side={self.side!r})"
 
 
-class Packed(Container):
+@dataclass(eq=False, repr=False)
+class Packed(_NoTensor):
     """Samples joined end to end, with no padding.
 
     values   the items of all samples: a tensor joined on `dim`, or what `Pack(each)` returned
     offsets  [B + 1], int64. Sample i owns the items from offsets[i] up to offsets[i + 1].
+    lengths  [B], the number of items in each sample
     """
 
-    def __init__(self, values: Any, offsets: Tensor, dim: int = 0) -> None:
-        self.values = values
-        self.offsets = offsets
-        self.dim = dim
-
-    @property
-    def lengths(self) -> Tensor:
-        """[B], the number of items in each sample."""
+    def _get_lengths(self) -> Tensor:
         return self.offsets.diff()
+
+    def _set_lengths(self, lengths: Tensor) -> None:
+        self.offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+    # The first field, since Lightning takes the first tensor's length for the batch size.
+    lengths: Tensor = field(init=False, default=property(_get_lengths, _set_lengths))  # type: ignore[assignment]
+    values: Any
+    offsets: Tensor
+    dim: int = 0
+
+    _instead = "Pass its .values with its .offsets or .batch_index, or use to_padded()."
 
     @property
     def batch_index(self) -> Tensor:
@@ -254,6 +282,7 @@ def _register(cls: type, tensors: tuple[str, ...], settings: tuple[str, ...]) ->
         return {n: getattr(batch, n) for n in tensors}, tuple(getattr(batch, n) for n in settings)
 
     register_container(cls, flatten, lambda leaves, context: cls(*leaves, *context))
+    torch.serialization.add_safe_globals([cls])
 
 
 _register(Padded, ("data", "sizes"), ("dims", "side"))

@@ -14,7 +14,7 @@ from torch.utils.data import Sampler
 from ._core.grouping import Capacity, Cost, Groups, group, jitter, split_until
 
 # A saved position is a place in a plan, so a change to the grouping needs a new version.
-STATE_VERSION = 1
+STATE_VERSION = 2  # 1 has the same plans, and no checksum of the plan
 _TRIALS = 3  # shuffled groupings that the number of batches under a budget is taken from
 _ATTEMPTS = 8  # shuffled groupings tried per epoch, before the unshuffled one stands in
 
@@ -28,6 +28,8 @@ class BucketBatchSampler(Sampler[list[int]]):
     >>> list(BucketBatchSampler([9, 2, 8, 3], batch_size=2, shuffle=False))
     [[0, 2], [1, 3]]
     """
+
+    _checksum = (-1, 0)  # the epoch that was planned last, and the checksum of its plan
 
     def __init__(
         self,
@@ -103,16 +105,21 @@ class BucketBatchSampler(Sampler[list[int]]):
             "epoch": self._epoch,
             "position": self._position,
             "fingerprint": self._fingerprint,
+            "plan": self._checksum_of(self._epoch) if self._position else 0,
         }
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass yield the rest of the saved epoch."""
-        if state.get("version") != STATE_VERSION:
+        if state.get("version") not in (1, STATE_VERSION):
             raise ValueError(
                 f"This sampler state has version {state.get('version')!r}, and this collatekit "
-                f"reads version {STATE_VERSION}. Load it with the collatekit that saved it."
+                f"reads up to version {STATE_VERSION}. Load it with the collatekit that saved it."
             )
-        if state["position"] and state["fingerprint"] != self._fingerprint:
+        # The plan itself is compared too, since no setting shows what a `cost` function does.
+        if state["position"] and (
+            state["fingerprint"] != self._fingerprint
+            or (state["version"] > 1 and state["plan"] != self._checksum_of(state["epoch"]))
+        ):
             raise ValueError(
                 "This state was saved in mid-epoch by a sampler with other sizes or settings, so "
                 "resuming would lose and repeat samples. Build the sampler as it was, or start "
@@ -126,6 +133,11 @@ class BucketBatchSampler(Sampler[list[int]]):
         settings = (self.seed, self.shuffle, self._kept, self._total, self.world_size, *limits)
         flat = [float(setting or 0) for setting in settings]
         return zlib.crc32(np.concatenate([self._sizes.ravel(), flat]).astype("<f8").tobytes())
+
+    def _checksum_of(self, epoch: int) -> int:
+        if self._checksum[0] != epoch:
+            self._plan(epoch)
+        return self._checksum[1]
 
     def _rng(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.seed % 2**64, *stream])
@@ -189,7 +201,8 @@ class BucketBatchSampler(Sampler[list[int]]):
         groups = split_until(groups, self._total)
 
         counts = np.array([len(members) for members in groups])
-        members = self._sizes.take(np.concatenate(groups), axis=1)
+        indices = np.concatenate(groups)
+        members = self._sizes.take(indices, axis=1)
         largest = np.maximum.reduceat(members, counts.cumsum() - counts, axis=1)  # [k, batches]
         costs = counts * [self._capacity.cost(size) for size in zip(*largest.tolist(), strict=True)]
         # Ranks wait for each other at every step, so a step's batches are neighbours in cost.
@@ -197,6 +210,8 @@ class BucketBatchSampler(Sampler[list[int]]):
         if self.shuffle:
             start = 1 if epoch == 0 else 0  # the costliest first: out of memory shows at once
             steps[start:] = rng.permuted(rng.permutation(steps[start:]), axis=1)
+        whole = np.concatenate([indices, counts, steps.ravel()]).astype("<i8")
+        self._checksum = epoch, zlib.crc32(whole.tobytes())
         return [groups[index] for index in steps[:, self.rank]]
 
 

@@ -364,3 +364,14 @@ def batch_sampler_exclusive() -> None:
     # With collatekit
     buckets = BucketBatchSampler([len(x) for x in samples], batch_size=2, shuffle=True)
     assert [len(batch) for batch in DataLoader(samples, batch_sampler=buckets)] == [2, 2]
+
+
+@entry("list indices must be integers or slices, not list")
+def batch_sampler_as_sampler() -> None:
+    """A batch sampler went in as `sampler=`, so each index is a whole batch. A dataset that takes
+    lists, as a tensor does, gives no error, but an extra leading 1 such as `[1, 2, 1]`."""
+    samples: Any = [tensor([i]) for i in range(4)]
+    sampler = BatchSampler(range(4), batch_size=2, drop_last=False)
+    with fails():
+        list(DataLoader(samples, sampler=sampler))
+    assert [batch.shape for batch in DataLoader(samples, batch_sampler=sampler)] == [(2, 1)] * 2

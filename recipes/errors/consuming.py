@@ -116,6 +116,19 @@ def last_batch_of_one() -> None:
     assert sorted(len(norm(data[batch])) for batch in sampler) == [16, 17]
 
 
+@entry("offsets[0] has to be 0")
+def offsets_without_zero() -> None:
+    """The running sum of the lengths is where each sample ends. Offsets start with a 0."""
+    ids, lengths = tensor([7, 3, 5]), tensor([2, 1])
+    bag = nn.EmbeddingBag(9, 2, include_last_offset=True)
+    with fails():
+        bag(ids, lengths.cumsum(0))
+    assert bag(ids, F.pad(lengths.cumsum(0), (1, 0))).shape == (2, 2)
+    # With collatekit
+    batch = Pack()([[7, 3], [5]])
+    assert bag(batch.values, batch.offsets).shape == (2, 2)
+
+
 @entry("Expected input batch_size (3) to match target batch_size (2)")
 def embedding_bag_offsets() -> None:
     """`offsets` has B + 1 entries, so `EmbeddingBag` returned a row too many, silently."""

@@ -1,8 +1,14 @@
+import copy
+import json
 import pickle
+import re
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
@@ -112,3 +118,69 @@ def test_a_damaged_file_is_named(tmp_path):
 def test_collatekit_alone_does_not_import_pyarrow():
     program = "import sys, collatekit; print('pyarrow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
+
+
+ROWS = [{"input_ids": [n] * (1 + n % 3), "label": n} for n in range(6)]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows: (rows.sort(key=lambda row: -len(row["input_ids"])), list(rows)),
+        lambda rows: (rows.pop(), len(rows), rows[::-1]),
+        lambda rows: (isinstance(rows, list), rows == ROWS, rows + rows, [0] + rows, repr(rows)),  # noqa: RUF005
+        lambda rows: (json.dumps(rows), pd.DataFrame(rows).to_dict(), [*zip(*rows, strict=True)]),
+        lambda rows: (
+            rows[0].update(label=9),
+            Collate({"input_ids": Pad()})(rows)["label"].tolist(),
+        ),
+        lambda rows: pickle.dumps(list(map(sorted, pickle.loads(pickle.dumps(rows))))),
+    ],
+)
+def test_a_fetched_batch_behaves_as_a_list_of_its_rows(use):
+    fetched = ArrowDataset(pa.Table.from_pylist(ROWS)).__getitems__(range(6))
+    assert use(fetched) == use(copy.deepcopy(ROWS))
+
+
+def test_pickled_rows_leave_their_table_behind():
+    rows = ArrowDataset(pa.table({"x": np.arange(10**5)})).__getitems__([3, 4])
+    assert len(pickle.dumps(rows)) < 200
+
+
+def test_a_real_transformers_collator_takes_the_rows():
+    transformers = pytest.importorskip("transformers")
+    loader = DataLoader(
+        ArrowDataset(pa.Table.from_pylist(ROWS)),
+        2,
+        collate_fn=transformers.DataCollatorWithFlattening(),
+    )
+    assert next(iter(loader))["input_ids"].tolist() == [[0, 1, 1]]
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda words: pa.array(words),
+        lambda words: pa.array(words, pa.string_view()),
+        lambda words: pc.run_end_encode(pa.array(words)),
+        lambda words: (
+            pa.array(words).dictionary_encode().cast(pa.dictionary(pa.int8(), pa.string()))
+        ),
+    ],
+)
+def test_text_columns_read_in_any_encoding(encode, chunks):
+    parts = [[f"é{chunk}-{n}" for n in range(120)] for chunk in range(chunks)]
+    words, order = [word for part in parts for word in part], [*range(120 * chunks)][::-1]
+    dataset = ArrowDataset(pa.table({"word": pa.chunked_array(list(map(encode, parts)))}))
+    assert Collate()(dataset.__getitems__(order)) == {"word": words[::-1]}
+    assert dataset.lengths("word").tolist() == list(map(len, words))
+
+
+def test_what_is_no_table_or_has_no_length_says_what_to_pass():
+    with pytest.raises(TypeError, match="'label' holds int64"):
+        ArrowDataset(pa.Table.from_pylist(ROWS)).lengths("label")
+    rows = pytest.importorskip("datasets").Dataset.from_list(ROWS).select([4, 1])
+    with pytest.raises(TypeError, match=re.escape('with_format("arrow")[:]')):
+        ArrowDataset(rows)
+    assert list(ArrowDataset(rows.with_format("arrow")[:])) == [ROWS[4], ROWS[1]]

@@ -134,7 +134,7 @@ def test_a_float_row_of_a_data_frame_stays_float64():
 
 def test_the_kind_of_output_does_not_depend_on_the_batch():
     assert isinstance(Collate(Pad())([[1, 2], [3, 4]]), Padded)
-    assert_refused(Collate(), [{"x": [1, 2]}, {"x": [3]}], 'Collate({"x": Pad()})')
+    assert_refused(Collate(), [{"x": [1, 2]}, {"x": [3]}], "Collate({'x': Pad()})")
     assert_refused(Collate(), [{"x": [1, 2]}, {"x": []}], "empty", "Pad()")
 
 

@@ -33,7 +33,7 @@ def pasted(diagnosis):
 @pytest.mark.parametrize(
     ("samples", "rules"),
     [
-        (two_samples(), "{'x': Pad(dims=(0, 1))}"),
+        (two_samples(), "{'x': Pad(dims=(1, 2), permute=(2, 0, 1))}"),
         (sentence_pairs(), "{'input': Pad(dims=1), 'output': Pad(dims=1)}"),
         (
             six_records(),
@@ -46,7 +46,7 @@ def pasted(diagnosis):
         ([tensor([1] * 128)] * 20 + [tensor([4])], "Pad()"),
         ([ones(n, 4) for n in (1, 2, 1)], "Pad()"),
         ([ones(2, 3), ones(2, 1)], "Pad(dims=1)"),
-        ([{"y": tensor([])}, {"y": tensor([7])}], "{'y': Pad(dtype=torch.int64)}"),
+        ([{"i": tensor([])}, {"i": tensor([7])}], "{'i': Pad(dtype=torch.int64)}"),
         ([{"o": [{"box": [0, 1], "cls": 3}] * n} for n in (1, 0, 2)], "{'o': Pack(Collate())}"),
         ([{"o": [{"ids": ones(n)}] * n} for n in (1, 2)], "{'o': Pack(Collate({'ids': Pad()}))}"),
         ([[[1, 2, 3], [4]], [[5, 6]]], "Pack(Pad(dtype=torch.int64))"),

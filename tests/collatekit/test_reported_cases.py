@@ -22,7 +22,7 @@ T, N = True, False
 
 def test_images_of_two_sizes_are_padded_and_come_back():
     samples = [(torch.ones(3, 2, 4), 0), (torch.full((3, 3, 2), 2.0), 1)]
-    assert_refused(Collate(), samples, 'field "0"', "[3, 2, 4]", "[3, 3, 2]", "Pad(dims=(-2, -1))")
+    assert_refused(Collate(), samples, 'field "0"', "[3, 2, 4]", "[3, 3, 2]", "Pad(dims=(1, 2))")
     images, labels = batch = Collate({0: Pad(dims=(-2, -1))})(samples)
     assert images.data.shape == (2, 3, 3, 4)
     assert images.sizes.tolist() == [[2, 4], [3, 2]]
@@ -51,12 +51,12 @@ def test_grey_among_rgb_is_refused(grey):
 @pytest.mark.parametrize("rule", [None, Pad(), Pad(dims=(-2, -1)), Pad(dims=(0, 1))])
 def test_channels_last_among_channels_first_is_refused(rule):
     samples = [np.ones((4, 5, 3), np.float32), np.ones((3, 4, 5), np.float32)]
-    assert_refused(Collate(rule), samples, "permutations of each other", "permute(2, 0, 1)")
+    assert_refused(Collate(rule), samples, "permutations of each other", "permute(")
 
 
 def test_channels_last_images_get_their_own_hint():
     samples = [torch.ones(20, 30, 128), torch.ones(25, 18, 128)]
-    assert_refused(Collate(Pad(dims=(-2, -1))), samples, "channels-last", "permute(2, 0, 1)")
+    assert_refused(Collate(Pad(dims=(-2, -1))), samples, "channels last", "permute=(2, 0, 1)")
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -75,6 +75,13 @@ def test_a_pinned_dtype_is_reached_without_a_detour_through_float32():
         (Pad(dtype=torch.uint8), [[1], [300]], "sample 1 holds 300"),
         (Pack(dtype=torch.uint8), [tensor([-1], dtype=torch.int8)], "-1"),
         (Stack(torch.bool), [2], "2"),
+        (Pad(dtype=torch.bfloat16), [[257, 30001]], "257"),
+        (Pack(dtype=torch.float16), [tensor([2049])], "2049"),
+        (Pad(dtype=torch.float32), [[1], [2**24 + 1]], str(2**24 + 1)),
+        (Stack(torch.float64), [np.array([2**53 + 1])], str(2**53 + 1)),
+        (Stack(torch.bfloat16), [257], "257"),
+        (Pad(0j), [[1.0]], "pad value 0j"),
+        (Pad(permute=(1, 0)), [[1.0]], "can't permute"),
         (Stack(torch.float32), [1j], "1j"),
         (Stack(), [1e300], "float64"),
         (Stack(), [2**70], "64 bits"),
@@ -117,6 +124,7 @@ def test_padding_that_would_blow_up_is_refused_before_it_is_allocated():
         lambda: Pad(size=(3, 4)),
         lambda: Pad(size=10, multiple_of=8),
         lambda: Pad("x"),
+        lambda: Pad(permute=(1, 1)),
         lambda: Pad(-1, dtype=torch.uint8),
         lambda: Stack(np.float32),
         lambda: Pack(Keep(), dim=1),
@@ -185,3 +193,15 @@ def test_nearest_keeps_labels_exact(mode):
     labels = torch.arange(35).view(5, 7)
     expected = torch.nn.functional.interpolate(labels[None, None].float(), (3, 9), mode=mode)[0]
     assert torch.equal(Resize((3, 9), mode=mode)([labels + 2**60]), expected.long() + 2**60)
+
+
+def test_integers_that_a_float_holds_and_single_features_are_cast():
+    assert Pad(dtype=torch.bfloat16)([[256, 3]]).data.tolist() == [[256, 3]]
+    assert Stack(torch.float32)([2**24 + 1]).tolist() == [2**24]
+
+
+@pytest.mark.parametrize("samples", [[1, 2], [0.5], [[1], [2]], [True]])
+def test_a_batch_owns_its_memory_as_default_collates_does(samples):
+    rows = [[1, 2], [3]]
+    for batch in (Collate()(samples), Pad()(rows).data, Pack()(rows).values):
+        assert batch.resize_(100).shape == (100,)

@@ -187,3 +187,19 @@ def test_bad_arguments_are_named(sizes, options, word):
 def test_ties_are_broken_by_index_so_that_every_machine_agrees():
     batches = list(BucketBatchSampler([5] * 400, batch_size=100, shuffle=False))
     assert sorted(batches) == [list(range(start, start + 100)) for start in range(0, 400, 100)]
+
+
+@pytest.mark.parametrize("other", [sum, max])
+def test_a_state_saved_under_another_cost_is_refused(other):
+    sizes = np.random.default_rng(0).integers(1, [20, 200], (1000, 2))
+    saving, loading, twin = (
+        BucketBatchSampler(sizes, batch_size=32, cost=cost)
+        for cost in (math.prod, other, math.prod)
+    )
+    batches = iter(saving)
+    next(batches)
+    with pytest.raises(ValueError, match="lose and repeat"):
+        loading.load_state_dict(saving.state_dict())
+    twin.load_state_dict(saving.state_dict())
+    assert twin.state_dict() == saving.state_dict()
+    assert list(twin) == list(batches)

@@ -1,4 +1,6 @@
 import itertools
+import pickle
+import random
 
 import pytest
 import torch
@@ -72,3 +74,40 @@ def test_a_used_up_iterator_and_a_buffer_below_a_batch_are_refused():
         list(stream)
     with pytest.raises(ValueError, match="buffer"):
         BucketStream(SAMPLES, len, batch_size=8, buffer=4)
+
+
+class Shuffled:
+    def __iter__(self):
+        return iter(random.sample(SAMPLES, len(SAMPLES)))
+
+
+def in_two_workers(stream, **options):
+    return DataLoader(stream, None, collate_fn=list, num_workers=2, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda file: file, lambda file: (line for line in file)])
+def test_workers_read_each_line_of_an_open_file_once_and_refuse_a_second_pass(tmp_path, wrap):
+    lines = [f"{n} {'x' * (n % 40)}\n" for n in range(5000)]
+    (tmp_path / "lines").write_text("".join(lines))
+    with (tmp_path / "lines").open() as file:
+        loader = in_two_workers(BucketStream(wrap(file), len, budget=4000))
+        assert sorted(itertools.chain(*loader)) == sorted(lines)
+        with pytest.raises(ValueError, match="used up"):
+            list(loader)
+
+
+@pytest.mark.parametrize("make", [Shuffled, lambda: (sample for sample in SAMPLES)])
+def test_workers_give_each_sample_once_in_every_epoch_whatever_the_sources_order(make):
+    loader = in_two_workers(BucketStream(make(), len, batch_size=8))
+    assert [sorted(itertools.chain(*loader)) for _ in range(2)] == [SAMPLES] * 2
+
+
+def test_set_epoch_reaches_persistent_workers():
+    stream = pickle.loads(pickle.dumps(BucketStream(SAMPLES, len, batch_size=8)))
+    lasting, fresh = in_two_workers(stream, persistent_workers=True), in_two_workers(stream)
+    orders = []
+    for epoch in (0, 5, 0):
+        stream.set_epoch(epoch)
+        orders.append(list(lasting))
+        assert orders[-1] == list(fresh)
+    assert orders[0] == orders[2] != orders[1]

@@ -42,7 +42,7 @@ def test_lightning_reshuffles_validates_every_epoch_and_resumes_at_its_epoch(scr
 
 
 def test_accelerate_reshuffles(script):
-    first, second = script.with_accelerate(even_steps=False)
+    first, second = script.prepared_by_accelerate()
     assert first != second
     assert sorted(index for batch in second for index in batch) == EVERY
 
@@ -55,6 +55,7 @@ def test_with_two_processes_neither_library_loses_a_sample(script, tmp_path):
             assert sorted(i for rank in ranks for batch in rank[way][epoch] for i in batch) == EVERY
         assert ranks[0][way][0] != ranks[0][way][1]
     assert len(ranks[0]["even"][0]) == len(ranks[1]["even"][0])
+    assert sorted(ranks[0]["gathered"]) == sorted(ranks[1]["gathered"]) == EVERY
     for split in ("train", "validation"):
         for epoch in "0123":
             assert sorted(ranks[0][split][epoch] + ranks[1][split][epoch]) == EVERY

@@ -10,7 +10,7 @@ import lightning
 import torch
 from torch.utils.data import DataLoader
 
-from collatekit import BucketBatchSampler, Collate, Pack, Pad
+from collatekit import BucketBatchSampler, Collate, Pack, Pad, to_device
 
 SIZES = [1 + index * 7 % 20 for index in range(53)]
 DATASET = [{"x": torch.ones(n, 1), "y": torch.ones(n), "index": i} for i, n in enumerate(SIZES)]
@@ -57,18 +57,27 @@ def fit(module, epochs=4, checkpoint=None, **options):
     return trainer
 
 
-def with_accelerate(even_steps):
+def with_accelerate():
+    accelerator = accelerate.Accelerator(cpu=True)
+    shares = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+    train, validation = loader(**shares), loader(shuffle=False, **shares)
+    epochs = [[batch["index"].tolist() for batch in train] for _ in range(2)]
+    gathered = []
+    for batch in validation:
+        batch = to_device(batch, accelerator.device)
+        gathered += accelerator.gather_for_metrics(batch["index"].tolist(), use_gather_object=True)
+    return {"even": epochs, "gathered": gathered}
+
+
+def prepared_by_accelerate():
     settings = accelerate.DataLoaderConfiguration(even_batches=False)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
-    if even_steps:
-        batches = loader(rank=accelerator.process_index, world_size=accelerator.num_processes)
-    else:
-        batches = accelerator.prepare(loader())
+    batches = accelerator.prepare(loader())
     return [[batch["index"].tolist() for batch in batches] for _ in range(2)]
 
 
 if __name__ == "__main__":
-    seen = {"prepared": with_accelerate(False), "even": with_accelerate(True)}
+    seen = with_accelerate() | {"prepared": prepared_by_accelerate()}
     module = Module()
     fit(module, devices=2, strategy="ddp")
     Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(seen | module.seen))

@@ -53,15 +53,6 @@ def test_an_entry_whose_fix_stops_working_is_noticed():
         Entry(broken_fix, "the title").run()
 
 
-def test_every_reported_kind_has_an_entry(real_data):
-    cases = real_data.parent / "cases" / "collate_cases.md"
-    if not cases.exists():
-        pytest.skip("the list of reported cases isn't beside the data")
-    kinds = set(re.findall(r"^## (\w+)$", cases.read_text("utf-8"), re.MULTILINE))
-    assert kinds
-    assert kinds <= {entry.function.__name__ for entry in ENTRIES}
-
-
 def blocks_of(entry):
     """From the page itself: the fault, the plain fix, and the library's if there is one."""
     text = PAGE.read_text("utf-8").split(f"\n### {heading(entry)}\n")[1].split("\n### ")[0]

@@ -1,5 +1,7 @@
 import functools
 import importlib
+import math
+import re
 
 import pytest
 import torch
@@ -22,9 +24,26 @@ def doubled(batch):
     return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, batch)
 
 
-def test_the_recipe_runs(recipe, capsys):
-    recipe.main()
-    assert "loss" in capsys.readouterr().out
+def test_the_recipe_prints_a_loss_that_depends_on_its_data(recipe, capsys):
+    losses = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        recipe.main()
+        losses.append(float(re.search(r"loss:? ([\d.]+|nan|inf)", capsys.readouterr().out)[1]))
+    assert all(0 < loss < math.inf for loss in losses)
+    assert losses[0] != losses[1]
+
+
+def test_a_step_down_the_gradient_lowers_the_recipes_loss(recipe):
+    model, batch = recipe.Model().double(), doubled(recipe.kit_collate(recipe.make_samples()))
+
+    def loss():
+        torch.manual_seed(0)  # the detector samples its proposals
+        return sum(leaf.sum() for leaf in tree_leaves(model(batch)))
+
+    (before := loss()).backward()
+    torch.optim.SGD(model.parameters(), 1e-5).step()
+    assert loss() < before
 
 
 def test_collatekit_gives_what_the_plain_collate_gives(recipe):
@@ -71,6 +90,16 @@ def test_packing_and_generating_equal_each_document_alone():
     )
     assert model.generate(samples, 5) == [model.generate([sample], 5)[0] for sample in samples]
     assert causal_lm.kit_collate(samples)["labels"][:, -1].tolist() == [causal_lm.END] * 3
+
+
+@pytest.mark.parametrize("name", ["plain_collate", "kit_collate", "packed_collate"])
+def test_given_labels_are_kept(name):
+    collate = getattr(causal_lm, name)
+    samples = [{"input_ids": [3, 4, 5, 6], "labels": [-100, -100, -100, 6]}, {"input_ids": [7, 8]}]
+    labels = collate(samples)["labels"]
+    assert labels[labels != -100].tolist() == [6, 8]
+    with pytest.raises(ValueError, match="one label per id"):
+        collate([{"input_ids": [3, 4], "labels": [4]}])
 
 
 @pytest.mark.filterwarnings("ignore")

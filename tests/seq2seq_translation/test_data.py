@@ -5,12 +5,13 @@ import json
 import threading
 
 import pytest
+import regex
 
 from examplekit.errors import UserError
 from examplekit.splits import Splits, complete
 from seq2seq_translation import data, fixed, predict, readers
 from seq2seq_translation.readers import ReaderArgs, read_pairs
-from seq2seq_translation.scores import closing_scores
+from seq2seq_translation.scores import closing_scores, score
 from seq2seq_translation.synthetic import synthetic_splits
 from seq2seq_translation.vocab import Vocabulary, tokenise
 from tests.helpers import checkpoint_of, flags
@@ -29,6 +30,18 @@ from tests.helpers import checkpoint_of, flags
 )
 def test_any_script_tokenises(text, tokens):
     assert tokenise(text) == tokens
+
+
+@pytest.mark.parametrize(
+    "text", ["a well-known song by me", "मुझे हिंदी पसंद है।", "I don’t know it: 3.5/10"]
+)
+def test_a_perfect_translation_scores_100(text):
+    assert score([" ".join(tokenise(text))], [text]) == pytest.approx({"chrf": 100, "bleu": 100})
+
+
+def test_flags_are_split_as_graphemes_are():
+    text = "🇮🇳🇩🇪\ufe0f🇫 🏳️‍🌈" + "🇮🇳" * 50
+    assert tokenise(text) == regex.findall(r"(?=\S)\X", text)
 
 
 def test_unknown_words_keep_their_identity_from_source_to_target():

@@ -77,7 +77,7 @@ def pad_by_scatter(
     out = np.empty(shape, numbers.dtype) if shared is None else shared.numpy()
     out.fill(value)
     out[length_mask(lengths, shape[1], side)] = numbers
-    return torch.from_numpy(out) if shared is None else shared
+    return torch.from_numpy(out).clone() if shared is None else shared
 
 
 def length_mask(lengths: np.ndarray, width: int, side: str) -> np.ndarray:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from .columns import Flat
-from .dtypes import first_lost, promote
+from .dtypes import first_lost, is_whole, promote
 from .errors import CollateError, Place
 from .limits import MAX_LIST_DIMS, check_nesting, too_deep
-from .records import is_from
+from .records import is_from, is_number_series
+from .torch_private import plain_tensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 SEQUENCES = (list, tuple, range, deque)
@@ -32,7 +33,8 @@ def is_numeric(value: Any) -> bool:
     """Whether `value` is a number, or an array or image of numbers. Lists don't count."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
-    return isinstance(value, (Tensor, array.array, range, *NUMBERS)) or _is_image(value)
+    known = isinstance(value, (Tensor, array.array, range, *NUMBERS))
+    return known or _is_image(value) or is_number_series(value)
 
 
 def describe(value: Any) -> str:
@@ -62,7 +64,10 @@ def to_tensors(values: Sequence[Any], dtype: torch.dtype | None, place: Place) -
                 "training loop with to_device(batch, device).",
             )
     target = dtype or _common_dtype(exact) or torch.get_default_dtype()
-    return [_cast(tensor, target, place, position) for position, (tensor, _) in enumerate(exact)]
+    # Integers are rounded only as measurements: among floats, or as one float32 feature a sample.
+    is_feature = target.itemsize >= 4 and not any(tensor.dim() for tensor, _ in exact)
+    rounds = is_feature or not all(is_whole(x.dtype) for x, _ in exact if x.numel())
+    return [_cast(tensor, target, rounds, place, i) for i, (tensor, _) in enumerate(exact)]
 
 
 def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
@@ -74,7 +79,7 @@ def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
     # The usual cases need no pass over the values to see that they fit.
     if dtype == torch.int64 and python_type is int:
         return torch.from_numpy(numbers.astype(np.int64, copy=not numbers.flags.writeable))
-    if dtype == torch.float32:
+    if dtype == torch.float32 and python_type is float:
         try:
             with np.errstate(over="raise"):
                 return torch.from_numpy(numbers.astype(np.float32))
@@ -82,7 +87,7 @@ def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
             return None
     tensor = torch.from_numpy(numbers.astype(_EXACT[python_type]))
     cast = tensor.to(dtype)
-    return cast if cast is tensor or first_lost(tensor, cast) is None else None
+    return cast if cast is tensor or first_lost(tensor, cast, rounds=False) is None else None
 
 
 def flatten(values: list[Any]) -> Flat | None:
@@ -126,11 +131,11 @@ def _common_dtype(exact: Sequence[Exact]) -> torch.dtype | None:
     return promote(dtypes) if dtypes else None
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype, place: Place, position: int) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype, rounds: bool, place: Place, position: int) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     cast = tensor.to(dtype)
-    lost = first_lost(tensor, cast)
+    lost = first_lost(tensor, cast, rounds)
     if lost is not None:
         raise place.error(
             f"{place.name(position)} holds {lost}, which {dtype} can't hold.",
@@ -143,7 +148,7 @@ def _exact(value: Any, place: Place, position: int) -> Exact:
     if isinstance(value, Tensor):
         if value.is_nested:
             raise _not_numeric("a nested tensor", place, position)
-        tensor = value if value.layout == torch.strided else value.to_sparse_coo()
+        tensor = plain_tensor(value if value.layout == torch.strided else value.to_sparse_coo())
     elif isinstance(value, SEQUENCES):
         return _from_sequence(value, place, position)
     elif _is_image(value):
@@ -228,14 +233,12 @@ def _from_items(value: Any, place: Place, position: int) -> Exact:
     tensors = [tensor for tensor, _ in exact]
     for index, tensor in enumerate(tensors):
         if tensor.shape != tensors[0].shape:
-            raise place.error(
+            raise place.misfit(
                 f"in {place.name(position)}, item 0 is {list(tensors[0].shape)} but item {index} "
-                f"is {list(tensor.shape)}.",
-                "use Pack(Pad()), which joins the items of all samples and pads each item.",
-                cause="The list is ragged inside, so it is not one tensor.",
+                f"is {list(tensor.shape)}, so the list is not one tensor."
             )
     wide = promote(tensor.dtype for tensor in tensors)
-    stacked = torch.stack([_cast(tensor, wide, inside, i) for i, tensor in enumerate(tensors)])
+    stacked = torch.stack([_cast(x, wide, True, inside, i) for i, x in enumerate(tensors)])
     return stacked, _common_dtype(exact)
 
 
@@ -246,8 +249,8 @@ def _not_numeric(what: str, place: Place, position: int) -> CollateError:
             "in __getitem__, put a number such as float('nan') in its place, or return None for "
             "the whole sample and use Collate(skip_none=True). Keep() keeps the field as a list.",
         )
-    return place.error(
-        f"{place.name(position)} is {what}, where numbers are needed.",
-        "turn it into numbers in __getitem__, or use Keep(). A list of strings takes "
-        "Pack(Keep()), and a list of dicts Pack(Collate()).",
+    text = " Turn text into ids in __getitem__, or batch it as it is with Keep() or Pack(Keep())."
+    is_text = what == "a str" or what.startswith("an array of")
+    return place.misfit(
+        f"{place.name(position)} is {what}, where numbers are needed.{text * is_text}"
     )

@@ -39,28 +39,31 @@ def can_hold(dtype: torch.dtype, value: complex) -> bool:
 
 
 def check_pad_value(value: complex, dtype: torch.dtype, place: Place) -> None:
-    if value != 0 and not (isinstance(value, int | float | complex) and can_hold(dtype, value)):
-        wide = torch.int64 if isinstance(value, int) else torch.float64
+    is_zero = value == 0 and not isinstance(value, complex)
+    if not is_zero and not (isinstance(value, int | float | complex) and can_hold(dtype, value)):
+        wide = {int: torch.int64, complex: torch.complex128}.get(type(value), torch.float64)
         raise place.error(
             f"{dtype} can't hold the pad value {value!r}.",
             f"choose another value, or a dtype that holds it, as in Pad({value}, dtype={wide}).",
         )
 
 
-def first_lost(tensor: Tensor, cast: Tensor) -> complex | None:
-    """A value of `tensor` that `cast` cut or overflowed, if there is one. Rounding is no loss."""
+def first_lost(tensor: Tensor, cast: Tensor, rounds: bool) -> complex | None:
+    """A value of `tensor` that `cast` changed. Floats may be rounded, and integers if `rounds`."""
     source, target = tensor.dtype, cast.dtype
     if source == torch.bool or tensor.numel() == 0 or tensor.is_meta:
         return None
     if tensor.is_sparse:
         values = tensor.coalesce().values()
-        return first_lost(values, values.to(target))
+        return first_lost(values, values.to(target), rounds)
     if is_whole(target):
         lost = cast.to(source) != tensor
         if not source.is_complex:  # a wrapped sign survives the way back
-            lost |= (cast.double() < 0) != (tensor.double() < 0)
+            lost |= (cast.float() < 0) != (tensor.float() < 0)
     else:
         lost = cast.isinf() & ~tensor.isinf()
+        if is_whole(source) and not rounds:
+            lost |= (cast.real if target.is_complex else cast).to(source) != tensor
         if source.is_complex and not target.is_complex:
             lost |= tensor.imag != 0
     return tensor.flatten()[int(lost.flatten().nonzero()[0])].item() if lost.any() else None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-DOCTOR = "To find every odd sample by dataset index: collatekit doctor MODULE:NAME, or diagnose()."
+DOCTOR = "To find every odd sample by dataset index: collatekit doctor -- SCRIPT, or diagnose()."
 
 
 class CollateError(ValueError):
@@ -11,6 +11,12 @@ class CollateError(ValueError):
 
     Everything is in the message, because a DataLoader rebuilds a worker's exception from its text.
     """
+
+
+class Misfit(CollateError):
+    """The samples don't fit a rule. The entry point, which sees all of them, adds the advice."""
+
+    path: tuple[Hashable, ...] = ()
 
 
 def sample_name(position: int) -> str:
@@ -33,6 +39,11 @@ class Place(NamedTuple):
     @property
     def prefix(self) -> str:
         return f'field "{self.dotted}": ' if self.path else ""
+
+    def misfit(self, evidence: str) -> Misfit:
+        error = Misfit(self.prefix + evidence)
+        error.path = self.path
+        return error
 
     def error(self, evidence: str, fix: str, cause: str = "") -> CollateError:
         lines = [self.prefix + evidence, cause, f"Fix: {fix}", DOCTOR]

@@ -1,11 +1,13 @@
-"""Take records (mappings, tuples, dataclasses, pandas rows) apart and put them back together."""
+"""Take records (mappings, tuples, classes of fields, pandas rows) apart, and rebuild them."""
 
 import copy
 import dataclasses
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import torch
 
 from .torch_private import register_container
 
@@ -13,8 +15,18 @@ from .torch_private import register_container
 class Kept(list[Any]):
     """A list with one entry per sample. The type tells `uncollate` that it is no list of fields."""
 
+    def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
+        return Kept, (list(self),)  # the one form of a list subclass that torch.load allows
+
+
+class Container:
+    """A field of a batch that knows its own samples: `Padded` or `Packed`."""
+
+    unbind: Callable[..., list[Any]]
+
 
 register_container(Kept, lambda kept: (dict(enumerate(kept)), None), lambda parts, _: Kept(parts))
+torch.serialization.add_safe_globals([Kept])
 
 
 def is_from(cls: type, module: str, name: str) -> bool:
@@ -27,12 +39,23 @@ def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def is_attrs(cls: type) -> bool:
+    return hasattr(cls, "__attrs_attrs__")
+
+
+def is_number_series(value: Any) -> bool:
+    """A pandas Series of numbers over time or position. One with named entries is a row."""
+    if not is_from(type(value), "pandas", "Series"):
+        return False
+    return value.dtype.kind in "biufc" and value.index.inferred_type != "string"
+
+
 def record_kind(cls: type) -> type | None:
     """What two records must share to be batched together, or None if `cls` is no record."""
     if issubclass(cls, Mapping) or is_from(cls, "pandas", "Series"):
         return dict
-    if is_namedtuple(cls) or dataclasses.is_dataclass(cls):
-        return cls
+    if is_namedtuple(cls) or dataclasses.is_dataclass(cls) or is_attrs(cls):
+        return None if issubclass(cls, Container) else cls
     return tuple if issubclass(cls, tuple) else None
 
 
@@ -44,10 +67,11 @@ def fields_of(record: Any) -> Mapping[Any, Any]:
         return dict(zip(record._fields, record, strict=True))
     if isinstance(record, tuple | list):
         return dict(enumerate(record))
-    if dataclasses.is_dataclass(record):
-        names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
-        return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
-    return dict(zip(record.index, record.to_numpy(), strict=True))  # a pandas row
+    if is_from(type(record), "pandas", "Series"):
+        return dict(zip(record.index, record.to_numpy(), strict=True))
+    declared = record.__attrs_attrs__ if is_attrs(type(record)) else dataclasses.fields(record)
+    names = [field.name for field in declared if hasattr(record, field.name)]
+    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
 
 
 def children(value: Any) -> Iterable[Any]:
@@ -69,7 +93,7 @@ def rebuild(like: Any, fields: dict[Any, Any]) -> Any:
         return tuple(fields.values())
     if isinstance(like, list):
         return Kept(fields.values()) if cls is Kept else list(fields.values())
-    if dataclasses.is_dataclass(like):
+    if dataclasses.is_dataclass(like) or is_attrs(cls):
         # Not through __init__: its checks and conversions are written for one sample.
         record = object.__new__(cls)
         for name, value in fields.items():

@@ -3,6 +3,7 @@
 When a new version of torch breaks something, look here first.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -38,10 +39,26 @@ def register_container(
         keys = [kinds[type(key)](key) for key in children]
         return list(zip(keys, children.values(), strict=True)), context
 
-    name = f"collatekit.{cls.__name__}"
+    def with_tuples(context: Any) -> Any:  # a saved program holds it as JSON
+        return tuple(map(with_tuples, context)) if isinstance(context, list) else context
+
     _pytree.register_pytree_node(
-        cls, plain, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+        cls,
+        plain,
+        unflatten,
+        serialized_type_name=f"collatekit.{cls.__name__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=lambda dumped: with_tuples(json.loads(dumped)),
+        flatten_with_keys_fn=with_keys,
     )
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """Without a subclass, whose metadata is one sample's. The public way lets it wrap again."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor  # the class is what holds its values
+    with NoTorchFunction():
+        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
 def new_shared_storage(size: int) -> torch.UntypedStorage:

@@ -1,30 +1,9 @@
 """What `diagnose` found, and how it is printed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from .._core.advice.findings import Problem, list_indices
 from ..collate import Collate
-
-SHOWN_INDICES = 10
-
-
-def list_indices(indices: Sequence[int]) -> str:
-    more = f" and {len(indices) - SHOWN_INDICES:,} more" if len(indices) > SHOWN_INDICES else ""
-    return f"{', '.join(map(str, indices[:SHOWN_INDICES]))}{more}"
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that no rule should paper over. `indices` are the dataset's, all that were seen."""
-
-    field: str
-    indices: list[int]
-    description: str
-
-    def __str__(self) -> str:
-        place = f'field "{self.field}", ' if self.field else ""
-        samples = f"sample{'s' * (len(self.indices) > 1)} {list_indices(self.indices)}"
-        return f"{place}{samples}: {self.description}" if self.indices else self.description
 
 
 @dataclass
@@ -47,6 +26,7 @@ class Diagnosis:
     samples_read: int
     samples_in_all: int | None  # None for a stream that wasn't read to its end
     batch_size: int
+    tried: str = ""  # what was run of the user's own loader, and what wasn't
 
     def __repr__(self) -> str:
         if self.samples_read == self.samples_in_all:
@@ -57,6 +37,7 @@ class Diagnosis:
                 f"Read {self.samples_read:,} samples of {whole}. To read them all, use --all or "
                 "max_samples=None."
             ]
+        lines += [self.tried] * bool(self.tried)
         if self.fields:
             lines += ["", *self._table()]
         for title, entries in (("Problems", self.problems), ("Notes", self.notes)):
@@ -64,13 +45,10 @@ class Diagnosis:
                 lines += ["", f"{title}:", *(f"- {entry}" for entry in entries)]
         if self.fields:
             call = repr(self.collate)
-            names = [
-                name for name in ("Collate", "Keep", "Pack", "Pad", "Stack") if f"{name}(" in call
-            ]
-            lines += [
-                "",
-                "Once the problems are mended, use:" if self.problems else "No problems. Use:",
-            ]
+            rules = ("Collate", "Keep", "Pack", "Pad", "Stack")
+            names = [name for name in rules if f"{name}(" in call]
+            verdict = "For the sound samples, use:" if self.problems else "No problems. Use:"
+            lines += ["", verdict]
             lines += ["import torch"] * ("torch." in call)
             lines += [f"from collatekit import {', '.join(names)}", f"collate_fn = {call}"]
         return "\n".join(lines)

@@ -1,37 +1,49 @@
 """Read samples from any kind of dataset, carrying on past the ones that raise."""
 
-import itertools
 import random
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from .._core.errors import DOCTOR
+from ..stream import BucketStream
 
 MOST_FAILURES_IN_A_ROW = 100  # for a stream, which may go on failing for ever
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).replace(DOCTOR, "").split())[:500]
 
 
 class Failure:
     """Stands in for a sample that raised."""
 
     def __init__(self, error: BaseException, consequence: str = "") -> None:
-        self.text = f"{type(error).__name__}: {one_line(error)}{consequence}"
+        self.text = f"{type(error).__name__}: {self.clip(str(error))}{consequence}"
+        self.kind = re.sub(r"\d+|'[^']*'", "", self.text)  # numbers and quoted names aside
+
+    @staticmethod
+    def clip(message: str) -> str:
+        """One line. The report has advice of its own, so that of a CollateError is left out."""
+        return " ".join((message.partition("\n")[0] if DOCTOR in message else message).split())[
+            :500
+        ]
 
 
 class Reader:
-    """Yields (dataset index, sample or Failure). `total` is None while it is unknown."""
+    """Yields (dataset index, sample or Failure). `total` is None while it is unknown.
 
-    def __init__(self, dataset: Any, max_samples: int | None, progress: bool) -> None:
-        self.dataset: Any = dataset
-        if isinstance(dataset, DataLoader):
-            self.dataset = dataset.dataset
+    `watch` is called with each item of a stream and its index.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        max_samples: int | None,
+        progress: bool,
+        watch: Callable[[int, Any], None] | None = None,
+    ) -> None:
+        self.dataset, self.watch = dataset, watch
         self.max_samples, self.progress = max_samples, progress
         indexed = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
         self.is_stream = isinstance(self.dataset, IterableDataset) or not indexed
@@ -75,10 +87,11 @@ class Reader:
 
     def _stream(self) -> Iterator[tuple[int, Any]]:
         iterator, failures = None, 0
-        for index in itertools.islice(itertools.count(), self.max_samples):
+        while self.max_samples is None or self.count < self.max_samples:
+            index = self.count
             try:
                 iterator = iter(self.dataset) if iterator is None else iterator
-                sample, failures = next(iterator), 0
+                item, failures = next(iterator), 0
             except StopIteration:
                 self.total = None if failures else index
                 return
@@ -93,4 +106,8 @@ class Reader:
                 if ends:
                     return
             else:
-                yield index, sample
+                yield from enumerate(
+                    item if isinstance(self.dataset, BucketStream) else [item], index
+                )
+                if self.watch:
+                    self.watch(index, item)

@@ -1,6 +1,8 @@
 """The batches that a check compares, made with the user's own collate function."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,9 +12,12 @@ from .._core.records import fields_of, rebuild, record_kind
 from ..batch import map_tensors
 from ..containers import Packed, Padded
 from .matching import best_cut
+from .sandbox import default_dtype
 from .tracing import tensors_in
 
 CollateFn = Callable[[list[Any]], Any]
+
+SIDES = "right", "left"
 
 
 def tight(batch: Any) -> Any:
@@ -46,7 +51,70 @@ def shapes_of(batch: Any) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_in(batch)]
 
 
-def only_stacked(together: Any, alone: Sequence[Any]) -> bool:
+class Batches:
+    """With `trim`, a sample alone loses any padding that a fixed size gave it."""
+
+    def __init__(self, samples: list[Any], collate: CollateFn, trim: bool) -> None:
+        self.samples, self._trim, self._dtype = samples, trim, torch.get_default_dtype()
+        self._users_collate = collate
+        self.alone = [self._collate([sample]) for sample in samples]
+        self.alone = list(map(tight, self.alone)) if trim else self.alone
+        self._sizes = [sum(shape.numel() for shape in shapes_of(batch)) for batch in self.alone]
+        self.together, self.order = self.of(range(len(samples)))
+        self.only_stacked = _only_stacked(self.together, self.alone)
+        ragged = self._ragged(self.together, self.order)
+        self.is_packed = any(x.numel() == sum(map(Tensor.numel, own)) for x, own in ragged[:1])
+        exact = ([side for side in SIDES if _holds(x, own, side)] for x, own in ragged)
+        self.sides = sorted({sides[0] for sides in exact if len(sides) == 1}) or list(SIDES)
+
+    def of(self, indices: Iterable[int]) -> tuple[Any, list[int]]:
+        """A batch of these samples, and their order in it, since a collate function may sort."""
+        given = list(indices)
+        batch = self._collate([self.samples[index] for index in given])
+        by_size = [sorted(given, key=self._sizes.__getitem__, reverse=way) for way in (True, False)]
+        for order in (given, *by_size):
+            if any(_holds(x, own, side) for x, own in self._ragged(batch, order) for side in SIDES):
+                return batch, order
+        return batch, given
+
+    @cached_property
+    def less_and_more_padded(self) -> tuple[Any, Any, list[int]] | None:
+        """A few samples padded to fit each other, the same to fit all, and which they are."""
+        count, best, most_dims = len(self.samples), None, 0
+        by_size = sorted(range(count), key=self._sizes.__getitem__)
+        smaller = [by_size[:n] for n in (count - 1, count // 2) if n > 1]
+        twice = [[index, index] for index in by_size]  # BatchNorm needs two
+        for few in (*smaller, *twice) if self._trim and not self.is_packed else ():
+            mixtures = few, few + by_size, few + by_size + few
+            less, everyone, repeated = (
+                self._collate([self.samples[i] for i in m]) for m in mixtures
+            )
+            less = tight(less)
+            more = _first_rows(less, everyone, repeated)
+            pairs = zip(tensors_in(more), tensors_in(less), strict=False)
+            changed = [(x, y) for x, y in pairs if x.shape != y.shape]
+            dims = sum(sum(map(operator.ne, x.shape, y.shape)) for x, y in changed)
+            # If the collate function sorts, the first rows are other samples.
+            if dims > most_dims and any(_holds(x, [y], side) for x, y in changed for side in SIDES):
+                best, most_dims = (less, more, few), dims
+        return best
+
+    def _collate(self, samples: list[Any]) -> Any:
+        with default_dtype(self._dtype):  # the user's own, also while the model runs in float64
+            return self._users_collate(list(samples))
+
+    def _ragged(self, batch: Any, order: list[int]) -> list[tuple[Tensor, list[Tensor]]]:
+        """Each tensor of the batch whose size depends on the sample, beside the samples' own."""
+        columns = zip(tensors_in(batch), *(tensors_in(self.alone[i]) for i in order), strict=False)
+        return [(x, own) for x, *own in columns if len({part.shape for part in own}) > 1]
+
+
+def _holds(batched: Tensor, own: list[Tensor], side: str) -> bool:
+    cut = best_cut(batched, own, [side])
+    return cut is not None and cut[0] == 0
+
+
+def _only_stacked(together: Any, alone: Sequence[Any]) -> bool:
     """Whether the batch merely stacks samples of one shape, so that it has no padding or seams."""
     full, own = shapes_of(together), shapes_of(alone[0])
     if any(shapes_of(batch) != own for batch in alone):
@@ -58,37 +126,6 @@ def only_stacked(together: Any, alone: Sequence[Any]) -> bool:
         for x, y in zip(own, full, strict=True)
     ]
     return all(change in ([], [(1, len(alone))]) for change in changes)
-
-
-def padding_sides(together: Any, alone: Sequence[Any]) -> list[str]:
-    """The sides on which the batch's tensors turn out to be padded."""
-    sides = set()
-    for batched, *own in zip(tensors_in(together), *map(tensors_in, alone), strict=False):
-        cuts = {side: best_cut(batched, own, [side]) for side in ("right", "left")}
-        matching = [side for side, cut in cuts.items() if cut and cut[0] == 0]
-        sides.update(matching if len(matching) == 1 else [])
-    return sorted(sides) or ["right", "left"]
-
-
-def less_and_more_padded(samples: list[Any], collate: CollateFn) -> tuple[Any, Any] | None:
-    """The same few samples twice: padded to fit each other, and padded to fit all of `samples`."""
-
-    def size(sample: Any) -> int:
-        return sum(shape.numel() for shape in shapes_of(tight(collate([sample]))))
-
-    by_size, count = sorted(samples, key=size), len(samples)
-    smaller = [range(n) for n in (count - 1, count // 2) if n > 1]
-    twice = [(i, i) for i in range(count)]  # BatchNorm needs two
-    best, most_dims = None, 0
-    for chosen in (*smaller, *twice):  # the choice that gets more padding in the most dims
-        few = [by_size[i] for i in chosen]
-        less = tight(collate(few))
-        more = _first_rows(less, collate(few + by_size), collate(few + by_size + few))
-        shapes = zip(shapes_of(less), shapes_of(more), strict=False)
-        dims = sum(a != b for pair in shapes for a, b in zip(*pair, strict=False))
-        if dims > most_dims:
-            best, most_dims = (less, more), dims
-    return best
 
 
 def _first_rows(few: Any, everyone: Any, repeated: Any) -> Any:

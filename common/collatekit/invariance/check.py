@@ -1,16 +1,18 @@
 """Decide which comparisons a model and its samples allow, run them, and report."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..batch import to_device
-from .batches import CollateFn, in_float64, less_and_more_padded, only_stacked, padding_sides, tight
-from .compare import Comparison, compare
-from .report import InvarianceReport, likely_fix
-from .sandbox import is_batch_norm, sandbox
+from . import report
+from .batches import Batches, CollateFn, in_float64
+from .compare import IN_TRAINING, Comparer, Comparison
+from .report import InvarianceReport
+from .sandbox import is_batch_norm, random_states, sandbox, set_training
 
 Forward = Callable[[Any, Any], Any]
 
@@ -18,15 +20,21 @@ Forward = Callable[[Any, Any], Any]
 TOLERANCE = 1e-5
 # For models that can't run in float64.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+_FAILURES = RuntimeError, TypeError, ValueError, AssertionError
 
 
 def check_invariance(
-    model: nn.Module, samples: Iterable[Any], collate: CollateFn, *, forward: Forward | None = None
+    model: nn.Module,
+    samples: Iterable[Any],
+    collate: CollateFn,
+    *,
+    forward: Forward | None = None,
+    gradients: bool = True,
 ) -> InvarianceReport:
-    """Run each sample alone and all together, and compare outputs and parameter gradients.
+    """Run each sample alone and among others, and compare outputs and parameter gradients.
 
-    `forward(model, batch)` calls the model; the default is `model(batch)`. The model is left as it
-    was. Print the report for the likely fix.
+    `forward(model, batch)` calls the model; the default is `model(batch)`. `gradients=False` is
+    quicker. The model is left as it was. Print the report for the likely fix.
 
     >>> from collatekit import Pad
     >>> samples = [torch.randn(2, 4), torch.randn(5, 4)]
@@ -38,94 +46,79 @@ def check_invariance(
     samples = list(samples)
     if not samples:
         raise ValueError("check_invariance got no samples. Give it a few of different sizes.")
-    call = forward or (lambda model, batch: model(batch))
+    call, parameters = forward or (lambda model, batch: model(batch)), list(model.parameters())
+    own_tolerance = max([TOLERANCES.get(p.dtype, TOLERANCE) for p in parameters] or [2e-3])
+
+    def check(double: bool, trim: bool) -> InvarianceReport:
+        def run(batch: Any) -> Any:
+            batch = to_device(batch, parameters[0].device) if parameters else batch
+            return call(model, in_float64(batch) if double else batch)
+
+        with torch.random.fork_rng([]):
+            batches = Batches(samples, collate, trim)
+        training = [module for module in model.modules() if module.training]
+        with sandbox(model, double):
+            tolerance = TOLERANCE if double else own_tolerance
+            return _check(Comparer(model, run, batches, tolerance, gradients), training)
+
     # Best in float64 with no padding at all around a lone sample, but not every model allows it.
-    *preferred, last = [(True, True), (False, True), (True, False), (False, False)]
-    for double, trim in preferred:
+    for double, trim in [(True, True), (False, True), (True, False)]:
+        with contextlib.suppress(*_FAILURES):  # the model's own error comes again below
+            outcome = check(double, trim)
+            if not double or outcome.error < torch.inf:  # else float64 may have made the NaN
+                return outcome
+    return check(double=False, trim=False)
+
+
+def _check(comparer: Comparer, training: list[nn.Module]) -> InvarianceReport:
+    done: list[Comparison] = []
+    unseen: list[str] = []
+    for result in filter(None, _comparisons(comparer, training, unseen)):
+        if result.error > comparer.tolerance:
+            if not comparer.is_repeatable():
+                return report.unchecked(report.RANDOM)
+            return report.failure(comparer.model, result, comparer.cause_of(result))
+        done.append(result)
+    if not any(result.compared for result in done):
+        return report.unchecked("the output can't be split into samples. Return a row for each.")
+    if comparer.batches.only_stacked:
+        return report.unchecked("the samples need no padding. Give it samples of different sizes.")
+    unseen += ["gradients"] * (not comparer.gradients)
+    return report.success(done, len(comparer.batches.samples), done[0].unseen + unseen)
+
+
+def _comparisons(
+    comparer: Comparer, training: list[nn.Module], unseen: list[str]
+) -> Iterator[Comparison | None]:
+    """Each is made only if those before it held. What can't be made is added to `unseen`."""
+    yield (first := comparer.with_alone())
+    if first.unsplit:
+        yield comparer.with_more_padding()
+    try:
+        yield comparer.with_other_mates()
+    except _FAILURES:  # as when it needs them sorted
+        unseen.append("the samples in another order, which the model refuses")
+
+    if not training:
+        unseen.append("training mode, since the model is in evaluation mode")
+    else:
+        set_training(training)
+        before = random_states()
         try:
-            return _check(model, samples, collate, call, double, trim)
-        except (RuntimeError, TypeError, ValueError, AssertionError):
-            continue  # an error of the model's own comes again in the last attempt
-    return _check(model, samples, collate, call, *last)
+            result = comparer.with_alone(IN_TRAINING) if comparer.has_changed() else None
+        except _FAILURES as error:
+            unseen.append(f"training mode, which raises {type(error).__name__}")
+        else:
+            differs = result is not None and result.error > comparer.tolerance
+            if differs and (random_states() != before or not comparer.is_repeatable()):
+                unseen.append("training mode, which is random beyond its dropout")
+            else:
+                yield result
 
-
-def _check(
-    model: nn.Module,
-    samples: list[Any],
-    collate: CollateFn,
-    call: Forward,
-    double: bool,
-    trim: bool,
-) -> InvarianceReport:
-    parameters = list(model.parameters())
-    tolerance = max([TOLERANCES.get(p.dtype, TOLERANCE) for p in parameters] or [2e-3])
-    tolerance = TOLERANCE if double else tolerance
-    norms = [module for module in model.modules() if is_batch_norm(module)]
-    training = [module for module in norms if module.training]
-    # BatchNorm with no running statistics uses the batch's in evaluation too.
-    always_mixes = any(not getattr(module, "track_running_stats", True) for module in norms)
-
-    def forward(batch: Any) -> Any:
-        batch = to_device(batch, parameters[0].device) if parameters else batch
-        return call(model, in_float64(batch) if double else batch)
-
-    with torch.random.fork_rng([]):
-        together = collate(samples)
-        alone = [tight(collate([sample])) if trim else collate([sample]) for sample in samples]
-        if only_stacked(together, alone):
-            return _unchecked("the samples need no padding. Give it samples of different sizes.")
-        sides = padding_sides(together, alone)
-
-    done: list[tuple[str, Comparison]] = []
-    with sandbox(model, double):
-        if not always_mixes:
-            result = compare(model, forward, together, alone, sides, tolerance)
-            done += [("in the batch than alone", result)] if result.compared else []
-        if training or always_mixes or result.unsplit:
-            for module in training:
-                module.train()
-            batches = less_and_more_padded(samples, collate) if trim else None
-            if batches and not any(result.error > tolerance for _, result in done):
-                result = compare(model, forward, batches[1], batches[:1], sides, tolerance)
-                done += [("with more padding", result)] if result.compared else []
-        failed = next((entry for entry in done if entry[1].error > tolerance), None)
-        if (
-            failed
-            and compare(model, forward, together, [collate(samples)], sides, tolerance).error
-            > tolerance
-        ):
-            return _unchecked(
-                "the same batch gives different results twice, even without dropout. Switch off "
-                "the randomness or the state in the model or the collate function."
-            )
-
-    if not done:
-        return _unchecked("the output can't be split into samples. Have forward return a row each.")
-    return _failure(model, *failed) if failed else _success(done, len(samples))
-
-
-def _unchecked(reason: str) -> InvarianceReport:
-    return InvarianceReport(False, 0.0, None, False, f"Nothing was checked: {reason}")
-
-
-def _success(done: list[tuple[str, Comparison]], samples: int) -> InvarianceReport:
-    error = max(result.error for _, result in done)
-    ways = " or ".join(way for way, _ in done)
-    message = (
-        f"Batch invariant: the outputs and gradients of {samples} samples are no different {ways} "
-        f"(largest relative difference {error:.1e})."
-    )
-    return InvarianceReport(True, error, None, True, message)
-
-
-def _failure(model: nn.Module, way: str, result: Comparison) -> InvarianceReport:
-    module = model.get_submodule(result.layer or "")
-    place = f'"{result.layer}"' if result.layer else "the model's own forward"
-    message = (
-        f"Not batch invariant: a sample's result is different {way}. Relative to their size, "
-        f"outputs differ by {result.output_error:.1e} and gradients by "
-        f"{result.gradient_error:.1e}.\n"
-        f"Padding or a batch mate first reaches a real position in {place} "
-        f"({type(module).__name__}).\nFix: {likely_fix(module)}"
-    )
-    return InvarianceReport(False, result.error, result.layer, True, message)
+    # BatchNorm depends on the batch mates by design, but must not on the padding.
+    if any(map(is_batch_norm, comparer.model.modules())):
+        comparer.model.eval()
+        for module in filter(is_batch_norm, training):
+            module.train()
+        comparer.mixes = True
+        yield comparer.with_more_padding()

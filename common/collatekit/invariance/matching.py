@@ -1,7 +1,7 @@
 """Find each sample's part of a batched tensor, without being told the layout."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -11,16 +11,28 @@ from torch import Tensor
 Cut = Callable[[Tensor], list[Tensor]]  # from the batched tensor to one part per sample
 
 
-def difference(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The largest difference, relative to the largest expected value or to `floor`."""
+def difference(actual: Tensor, expected: Tensor, floor: float = 0.0, finest: float = 1.0) -> float:
+    """The largest difference, relative to the largest expected value or to `floor`.
+
+    With `finest` below 1, each value counts by its own size, down to that share of the largest.
+    """
     if actual.numel() == 0:
         return 0.0
     actual, expected = (torch.view_as_real(x) if x.is_complex() else x for x in (actual, expected))
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    gap = (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0).max().item()
-    scale = max(expected.nan_to_num(0, 0, 0).abs().max().item(), floor)
-    return gap / (scale or 1)
+    gaps, sizes = (actual - expected).abs_(), expected.abs()
+    if not gaps.max().isfinite():
+        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        gaps = gaps.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+        sizes = sizes.nan_to_num(0, 0, 0)
+    scale = max(sizes.max().item(), floor) or 1
+    return (
+        gaps.max() / scale if finest == 1 else (gaps / sizes.clamp(scale * finest)).max()
+    ).item()
+
+
+def joined(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat([part.flatten() for part in parts])
 
 
 def best_cut(
@@ -30,10 +42,10 @@ def best_cut(
 
     Wrong values don't match by chance, so a match under any layout shows the right layout.
     """
-    expected = torch.cat([part.flatten() for part in alone])
+    expected = joined(alone)
     best = None
     for cut in _cuts(batched.shape, [part.shape for part in alone], sides):
-        error = difference(torch.cat([part.flatten() for part in cut(batched.detach())]), expected)
+        error = difference(joined(cut(batched.detach())), expected)
         if best is None or error < best[0]:
             best = error, cut
     return best

@@ -1,12 +1,17 @@
 """Put a model in a state fit for comparing, and put it back exactly as it was."""
 
+import math
+import pickle
+import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._core.torch_private import buffer_table
@@ -27,12 +32,46 @@ class _NoDropout(TorchFunctionMode):
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
+    has_statistics = getattr(module, "running_mean", None) is not None
+    return has_statistics or any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
+
+
+def set_training(modules: list[nn.Module]) -> None:
+    """Training mode, but for the layers that are random in it, or that mix samples by design."""
+    for module in modules:
+        is_random = isinstance(module, nn.RNNBase | nn.MultiheadAttention | nn.RReLU)
+        named_so = re.search("Drop|Stochastic", type(module).__name__)
+        module.training = not (is_random or named_so or is_batch_norm(module))
+
+
+def random_states() -> bytes:
+    devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    own = [state.tolist() for state in (torch.get_rng_state(), *devices)]
+    return pickle.dumps((own, random.getstate(), np.random.get_state()))
+
+
+def _wake(parameter: Tensor, generator: torch.Generator) -> None:
+    """A branch that starts at zero hides its leak until training has begun."""
+    if parameter.numel() and torch.linalg.vector_norm(parameter.data, math.inf) < 1e-3:
+        noise = torch.rand(parameter.shape, generator=generator, dtype=torch.float32)
+        is_matrix = parameter.dim() > 1
+        noise = (noise - 0.5) / math.sqrt(parameter[0].numel()) if is_matrix else (1 + noise) / 10
+        parameter.data += noise.to(parameter.data)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager
 def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
-    """Evaluation mode, gradients for every parameter, and float64 if `double`.
+    """Evaluation mode, no parameter frozen or all zero, and float64 if `double`.
 
     The model works on copies of its tensors, since a forward pass may write to them.
     """
@@ -41,22 +80,27 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
     attributes = [
         (module, dict(vars(module)), dict(buffer_table(module))) for module in model.modules()
     ]
-    was_training, default_dtype = model.training, torch.get_default_dtype()
+    was_training, dtype = model.training, torch.float64 if double else torch.get_default_dtype()
     devices = {x.device.index for x in tensors if x.is_cuda}
     try:
         for x in tensors:
             x.grad = None
             wide = double and x.is_floating_point()
             x.data = x.data.to(torch.float64 if wide else x.dtype, copy=True)
+        generator = torch.Generator().manual_seed(0)
         for parameter in model.parameters():
+            if parameter.requires_grad:
+                _wake(parameter, generator)
             parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
-        if double:
-            torch.set_default_dtype(torch.float64)
         model.eval()
-        with torch.random.fork_rng(devices), torch.enable_grad(), _NoDropout():
+        with (
+            torch.random.fork_rng(devices),
+            torch.enable_grad(),
+            default_dtype(dtype),
+            _NoDropout(),
+        ):
             yield
     finally:
-        torch.set_default_dtype(default_dtype)
         model.train(was_training)
         for x, data, requires_grad, grad in saved:
             x.grad, x.data = None, data

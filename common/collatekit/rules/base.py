@@ -10,9 +10,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from .._core.advice import explain
+from .._core.advice.calls import Call, Rules, as_collate
 from .._core.columns import Flat
 from .._core.convert import describe, to_tensors
-from .._core.errors import CollateError, Place
+from .._core.errors import CollateError, Misfit, Place
 from .._core.paths import AnyRule
 from .._core.records import Kept
 
@@ -23,7 +25,18 @@ class Rule(ABC, Generic[Result]):
     """A function of a list that also knows which field it works on, for its errors."""
 
     def __call__(self, values: Sequence[Any]) -> Result:
-        return self.collate(list(values), Place())
+        samples = list(values)
+        try:
+            return self.collate(samples, Place())
+        except Misfit as misfit:
+            raise explain(misfit, samples, self._replacement) from None
+
+    def _replacement(self, advised: Rules) -> Call:
+        return self.carry_over(advised[()]) if () in advised else as_collate(advised)
+
+    def carry_over(self, advised: Call) -> Call:
+        """The advised rule, with those of this one's settings that weren't at fault."""
+        return advised
 
     @abstractmethod
     def collate(self, values: list[Any], place: Place) -> Result: ...

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core import assemble
+from .._core.advice.calls import Call
 from .._core.columns import Flat
 from .._core.convert import SEQUENCES, describe, flatten, from_flat
 from .._core.errors import Place
@@ -42,6 +43,11 @@ class Pack(Rule[Packed]):
             keeps_count = not getattr(self.each, "skip_none", False)
             require(keeps_count, self, "each", "a rule that skips no items")
 
+    def carry_over(self, advised: Call) -> Call:
+        if self.each is None:  # the user wants no padding
+            return advised.packed()
+        return self.each.carry_over(advised) if isinstance(self.each, Rule) else advised
+
     def collate(self, values: list[Any], place: Place) -> Packed:
         if self.each is not None:
             return self._collate_items(self.each, values, place)
@@ -58,14 +64,14 @@ class Pack(Rule[Packed]):
         if flat.lengths is None or self.each is not None or self.dim not in (0, -1):
             return None
         joined = from_flat(flat.numbers, self.dtype)
-        return None if joined is None else Packed(joined, _offsets(flat.lengths), self.dim)
+        return None if joined is None else Packed(joined.clone(), _offsets(flat.lengths), self.dim)
 
     def _collate_items(self, each: AnyRule, values: list[Any], place: Place) -> Packed:
         for position, value in enumerate(values):
             if not isinstance(value, SEQUENCES) and not getattr(value, "ndim", 0):
-                raise place.error(
-                    f"{place.name(position)} is {describe(value)}, and {self!r} needs a list.",
-                    "return a list from __getitem__, even for one item or none.",
+                raise place.misfit(
+                    f"{place.name(position)} is {describe(value)}, and {self!r} needs a list, "
+                    "even of one item or none."
                 )
         lengths = list(map(len, values))
         starts = [0, *accumulate(lengths)]

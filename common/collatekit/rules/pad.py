@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core import assemble
+from .._core.advice.calls import Call
 from .._core.columns import Flat
 from .._core.convert import flatten, from_flat
 from .._core.dtypes import check_pad_value
@@ -27,6 +28,8 @@ _DTYPE = operator.attrgetter("dtype")
 class Pad(Rule[Padded]):
     """Pad the sample dims `dims` with `value`, up to the batch's largest or a fixed `size`.
 
+    `permute` reorders each sample's dims first, as to bring channels to the front.
+
     >>> batch = Pad(value=-100)([[5, 6, 7], [8]])
     >>> batch.data.tolist(), batch.lengths.tolist()
     ([[5, 6, 7], [8, -100, -100]], [3, 1])
@@ -38,6 +41,7 @@ class Pad(Rule[Padded]):
     side: str = "right"
     multiple_of: int | Sequence[int] = 1
     size: int | Sequence[int] | None = None
+    permute: Sequence[int] | None = None
     dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
@@ -53,12 +57,22 @@ class Pad(Rule[Padded]):
             sizes = integers(self, "size", len(dims), minimum=0)
             divisible = not any(map(operator.mod, sizes, multiples))
             require(divisible, self, "size", f"a multiple of {self.multiple_of}")
+        if self.permute is not None:
+            order = integers(self, "permute")
+            require(sorted(order) == list(range(len(order))), self, "permute", "like (2, 0, 1)")
         if self.dtype is not None:
             check_pad_value(self.value, self.dtype, Place())
 
     @cached_property
     def _dims(self) -> tuple[int, ...]:
         return spread(self.dims, 1)
+
+    def carry_over(self, advised: Call) -> Call:
+        own = {name: getattr(self, name) for name in ("value", "side", "multiple_of", "dtype")}
+        kept = {
+            k: v for k, v in own.items() if v != getattr(Pad, k) and not isinstance(v, tuple | list)
+        }
+        return advised.with_pad_settings(kept)
 
     def collate(self, values: list[Any], place: Place) -> Padded:
         dims = self._dims
@@ -67,13 +81,16 @@ class Pad(Rule[Padded]):
             data = empty.new_empty(0, *empty.shape)
             return Padded(data, torch.zeros(0, len(dims), dtype=torch.int64), dims, self.side)
 
-        if dims in ((0,), (-1,)):
+        if dims in ((0,), (-1,)) and self.permute is None:
             flat = flatten(values)
             fast = self.collate_flat(flat, place) if flat else self._collate_vectors(values, place)
             if fast is not None:
                 return fast
 
-        tensors = align(dense_tensors(values, self.dtype, self, place), dims, self, place)
+        tensors = dense_tensors(values, self.dtype, self, place)
+        if self.permute is not None:
+            tensors = [self._permuted(x, self.permute, place, i) for i, x in enumerate(tensors)]
+        tensors = align(tensors, dims, self, place)
         like, shapes = tensors[0], [tensor.shape for tensor in tensors]
         sizes = np.array([[shape[dim] for dim in dims] for shape in shapes], np.int64)
         if dims in ((0,), (-like.dim(),)) and assemble.suits_scatter(tensors):
@@ -84,10 +101,16 @@ class Pad(Rule[Padded]):
         return Padded(data, torch.from_numpy(sizes), dims, self.side)
 
     def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
-        if flat.lengths is None or self._dims not in ((0,), (-1,)):
+        if flat.lengths is None or self._dims not in ((0,), (-1,)) or self.permute is not None:
             return None
         joined = from_flat(flat.numbers, self.dtype)
         return None if joined is None else self._scatter(joined, flat.lengths, place)
+
+    def _permuted(self, x: Tensor, order: Sequence[int], place: Place, position: int) -> Tensor:
+        if x.dim() != len(order) and x.shape != (0,):
+            shape = list(x.shape)
+            raise place.misfit(f"{place.name(position)} is {shape}, which {self!r} can't permute.")
+        return x if x.shape == (0,) else x.permute(*order)
 
     def _collate_vectors(self, values: list[Any], place: Place) -> Padded | None:
         """Short 1-D tensors of one dtype. torch.cat checks their dims and devices in one call."""

@@ -54,6 +54,7 @@ def stack_flat(flat: Flat, dtype: torch.dtype | None) -> Tensor | None:
     if flat.lengths is not None and (flat.lengths != flat.lengths[0]).any():
         return None
     numbers = from_flat(flat.numbers, dtype)
-    return (
-        numbers if numbers is None or flat.lengths is None else numbers.view(len(flat.lengths), -1)
-    )
+    if numbers is None:
+        return None
+    # A copy owns its memory. NumPy's can't be resized, as `out=` and resize_() need.
+    return (numbers if flat.lengths is None else numbers.view(len(flat.lengths), -1)).clone()

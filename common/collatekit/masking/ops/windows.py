@@ -122,6 +122,11 @@ def _slide(func: Func, x: Tensor, output_size: Callable[..., int], *settings: An
     spatial = int(name_of(func)[-2])  # the 2 in conv2d
     if x.dim() != spatial + 2:
         raise UnsupportedOperation(f"needs {spatial + 2} dims with the batch, and gets {x.dim()}")
+    if 1 in extents_of(x) and not extents_of(x)[1].uniform:
+        raise UnsupportedOperation(
+            "takes dim 1 for the channels, and that dim is padded. If the channels come last, "
+            "collate with Pad(dims=(1, 2), permute=(2, 0, 1))"
+        )
     extents = tuple((dim, extent.values) for dim, extent in without(x, 1).items())
     settings = tuple(tuple(s) if isinstance(s, list) else s for s in settings)
     return _slid(extents, spatial, output_size, settings)

@@ -8,9 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.convert import NUMBERS, is_numeric, to_tensors
-from .._core.errors import CollateError, Place
-from .._core.records import fields_of, record_kind
+from ..convert import NUMBERS, is_numeric, to_tensors
+from ..errors import CollateError, Misfit, Place
+from ..limits import check_nesting
+from ..records import fields_of, is_namedtuple, is_number_series, record_kind
+
+IGNORE = -100
+_IT = Place(name=lambda _: "it")
 
 
 @dataclass(slots=True)
@@ -37,18 +41,26 @@ class Sketch:
         )
 
 
-def sketch(value: Any, is_sample: bool = False) -> Sketch:
+def sketch_sample(sample: Any) -> Sketch:
+    check_nesting(sample, _IT, 0)
+    return _sketch(sample, is_sample=True)
+
+
+def _sketch(value: Any, is_sample: bool = False) -> Sketch:
     cls = type(value)
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+    if isinstance(value, list | tuple) and not is_namedtuple(cls):
         return _sequence(value, is_sample)
-    if record_kind(cls):
-        return Sketch("record", cls, parts={k: sketch(v) for k, v in fields_of(value).items()})
-    if is_numeric(value) or (isinstance(value, np.ndarray) and value.dtype == object):
+    if record_kind(cls) and (is_sample or not is_number_series(value)):
+        return Sketch("record", cls, parts={k: _sketch(v) for k, v in fields_of(value).items()})
+    if is_numeric(value):
+        return _numbers(value)
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
         try:
             return _numbers(value)
+        except Misfit:  # ragged, or no numbers
+            return _sequence(list(value), is_sample=False)
         except CollateError:
-            if is_numeric(value):
-                raise
+            pass
     return Sketch("other", cls)
 
 
@@ -66,20 +78,18 @@ def _sequence(value: Any, is_sample: bool) -> Sketch:
             return _numbers(value)
     if types == {str} and kind == "list":
         return Sketch(kind, cls, (len(value),), parts={0: Sketch("other", str)})
-    return Sketch(kind, cls, (len(value),), parts=dict(enumerate(map(sketch, value))))
+    return Sketch(kind, cls, (len(value),), parts=dict(enumerate(map(_sketch, value))))
 
 
 def _numbers(value: Any) -> Sketch:
     traits = []
     is_python = isinstance(value, list | tuple | float) and not isinstance(value, np.generic)
     try:
-        [tensor] = to_tensors([value], None, Place(name=lambda _: "it"))
+        [tensor] = to_tensors([value], None, _IT)
     except CollateError:  # perhaps only too large for float32
-        [tensor] = to_tensors(
-            [value], torch.float64 if is_python else None, Place(name=lambda _: "it")
-        )
-        if not isinstance(value, float) and float not in set(map(type, value)):
+        if not is_python or not (isinstance(value, float) or float in set(map(type, value))):
             raise
+        [tensor] = to_tensors([value], torch.float64, _IT)
     if isinstance(value, np.ndarray) and value.dtype == object:
         traits.append("objects")
     if isinstance(value, Tensor) and value.requires_grad and not value.is_leaf:
@@ -89,13 +99,15 @@ def _numbers(value: Any) -> Sketch:
         traits.append("not on the CPU")
     elif tensor.is_sparse:
         traits.append("sparse")
-    elif tensor.is_floating_point() and tensor.numel():
-        low, high = (bound.item() for bound in tensor.detach().aminmax())
+    elif tensor.numel() and not tensor.is_complex():
+        numbers = tensor.detach() if tensor.is_floating_point() else tensor.to(torch.int64)
+        low, high = (bound.item() for bound in numbers.aminmax())
         result.largest = max(abs(low), abs(high))
         if not result.largest < float("inf"):
             traits.append("not finite")
-            result.largest = tensor.detach().nan_to_num(0, 0, 0).abs().max().item()
-    elif tensor.dtype == torch.int64 and tensor.dim() and tensor.numel() and (tensor == -100).all():
-        traits.append("all ignored")
+            result.largest = numbers.nan_to_num(0, 0, 0).abs().max().item()
+        if low == IGNORE and tensor.dtype == torch.int64 and tensor.dim():
+            real = numbers[numbers != IGNORE]
+            traits += ["ignored"] * bool((real >= 0).all()) + ["all ignored"] * (len(real) == 0)
     result.traits = tuple(traits)
     return result

@@ -1,40 +1,26 @@
 """Walk the samples' sketches as `Collate` would walk the samples, and choose the rules."""
 
 import dataclasses
-from collections.abc import Hashable
+import os
 from typing import Any
 
 import torch
 
-from .._core.dtypes import promote
-from .._core.records import record_kind
-from ..collate import Collate
-from ..rules import Keep, Pack, Stack
-from ..rules.base import AnyRule
+from ..dtypes import promote
+from ..records import is_attrs, is_from, record_kind
+from .calls import Call, Path, Rules, as_collate
 from .dims import commonest
-from .findings import ITEMS, Column, Findings, Path, dotted
+from .findings import ITEMS, Column, Findings
 from .numeric import rule_for_numbers
 from .sketch import Sketch
 
-Rules = dict[Path, AnyRule]
-
 MANY_ITEMS = 32  # a record of more fields than this, all alike, is really a sequence
-
-
-def as_collate(rules: Rules, skip_none: bool = False) -> Collate:
-    def written(path: Path) -> Hashable:
-        if any(not isinstance(part, str | int) or "." in str(part) for part in path):
-            return path
-        return path[0] if len(path) == 1 else dotted(path)
-
-    by_path = {written(path): rule for path, rule in rules.items()}
-    return Collate(rules.get((), by_path or None), skip_none=skip_none)
 
 
 def rules_for(column: Column, path: Path, found: Findings) -> Rules:
     """The rules that the field at `path` needs, by their paths within it."""
     is_sequence = _is_sequence([sketch for _, sketch in column])
-    if is_sequence:
+    if is_sequence or any(s.kind == "list" and _holds_numbers(s) for _, s in column):
         column = [(index, _as_list(sketch)) for index, sketch in column]
     elif any(sketch.kind == "record" for _, sketch in column):
         column = [(index, _as_record(sketch)) for index, sketch in column]
@@ -48,30 +34,50 @@ def rules_for(column: Column, path: Path, found: Findings) -> Rules:
     elif kind == "numbers":
         rule = rule_for_numbers(column, path, found)
     else:
-        found.add_field(column, path)
-        rule = None
+        found.columns[path] = column
+        rule = Call("Keep") if _note_objects(column, path, found) else None
     return {(): rule} if rule else {}
+
+
+def _is_ordered(sketch: Sketch) -> bool:
+    return sketch.cls in (tuple, list) or is_from(sketch.cls, "pandas", "Series")
 
 
 def _is_sequence(sketches: list[Sketch]) -> bool:
     """Whether what Collate takes for a record holds items of one kind, and any number of them."""
-    records = [s for s in sketches if s.kind == "record" and s.cls in (tuple, list)]
+    ordered = list(filter(_is_ordered, sketches))
+    records = [sketch for sketch in ordered if sketch.kind == "record"]
     if not records:
         return False
-    items = {(p.kind == "other", len(p.shape)) for s in records for p in s.parts.values()}
-    lengths = {sketch.shape[0] for sketch in sketches if sketch.cls in (tuple, list)}
-    return len(items) == 1 and (len(lengths) > 1 or max(lengths) > MANY_ITEMS)
+    items = {(p.kind == "other", p.kind == "record") for s in records for p in s.parts.values()}
+    lengths = {s.shape[0] if s.shape else len(s.parts) for s in ordered}
+    if len(items) != 1:
+        return False
+    if records[0].cls not in (tuple, list):  # a pandas row, unless the labels come and go
+        return len({tuple(s.parts) for s in records}) > 1 and items == {(False, False)}
+    ranks = {len(p.shape) for s in records for p in s.parts.values() if p.kind == "numbers"}
+    among_arrays = any(s.kind == "numbers" and s.shape and not _is_ordered(s) for s in sketches)
+    return len(ranks) <= 1 and (among_arrays or len(lengths) > 1 or max(lengths) > MANY_ITEMS)
 
 
 def _as_list(sketch: Sketch) -> Sketch:
-    return dataclasses.replace(sketch, kind="list") if sketch.kind == "record" else sketch
+    """An array among lists is a list of its rows: `datasets` stacks a list wherever it can."""
+    if sketch.kind == "numbers" and sketch.shape:
+        rows: dict[Any, Sketch] = dict.fromkeys(
+            range(sketch.shape[0]), dataclasses.replace(sketch, shape=sketch.shape[1:])
+        )
+        return Sketch("list" if rows else "empty", sketch.cls, sketch.shape[:1], parts=rows)
+    if sketch.kind == "record" and _is_ordered(sketch):
+        return dataclasses.replace(sketch, kind="list", shape=(len(sketch.parts),))
+    return sketch
 
 
 def _as_record(sketch: Sketch) -> Sketch:
     """(1, 2) among tuples such as (1, 0.5) is a record like them."""
     if sketch.kind != "numbers" or sketch.cls not in (tuple, list):
         return sketch
-    number = dataclasses.replace(sketch, shape=(), cls=float if sketch.largest else int)
+    is_float = sketch.dtype is not None and sketch.dtype.is_floating_point
+    number = dataclasses.replace(sketch, shape=(), cls=float if is_float else int)
     return Sketch("record", sketch.cls, parts=dict.fromkeys(range(sketch.shape[0]), number))
 
 
@@ -104,13 +110,7 @@ def _describe(sketch: Sketch) -> str:
 
 
 def _rules_for_record(column: Column, path: Path, found: Findings) -> Rules:
-    cls = column[0][1].cls
-    if dataclasses.is_dataclass(cls) and not hasattr(cls, "pin_memory"):
-        found.note(
-            path,
-            f"is a dataclass, which pin_memory=True skips silently. Give {cls.__name__} a "
-            "pin_memory() method.",
-        )
+    found.records[path] = cls = column[0][1].cls
     rules: Rules = {}
     for key in dict.fromkeys(key for _, sketch in column for key in sketch.parts):
         have = [(index, sketch.parts[key]) for index, sketch in column if key in sketch.parts]
@@ -123,34 +123,46 @@ def _rules_for_record(column: Column, path: Path, found: Findings) -> Rules:
         rules |= {
             (key, *below): rule for below, rule in rules_for(have, (*path, key), found).items()
         }
+    if is_attrs(cls) and path[-1:] not in ((), (ITEMS,)) and not rules:  # only a rule enters it
+        return {(): Call("Collate")}
     return rules
 
 
-def _rule_for_list(column: Column, path: Path, found: Findings, needs_rule: bool) -> AnyRule | None:
+def _rule_for_list(column: Column, path: Path, found: Findings, needs_rule: bool) -> Call | None:
     items = [(index, item) for index, sketch in column for item in sketch.parts.values()]
-    kinds = {item.kind for _, item in items if item.cls is not type(None)}
-    if kinds == {"numbers"} and all(
-        item.kind == "numbers" and item.shape == items[0][1].shape for _, item in items
-    ):
-        if (
-            max(sketch.shape[0] for _, sketch in column) > MANY_ITEMS
-            and items[0][1].cls is torch.Tensor
-        ):
+    first = items[0][1]
+    if all(item.kind == "numbers" and item.shape == first.shape for _, item in items):
+        if max(sketch.shape[0] for _, sketch in column) > MANY_ITEMS and first.cls is torch.Tensor:
             found.note(
                 path,
                 "is a list of many tensors. Sent from a worker one by one, each takes a file "
                 "descriptor (Too many open files), so they are joined into one.",
             )
-        rule = rule_for_numbers(
-            [(index, _stacked(sketch)) for index, sketch in column], path, found
-        )
-        return rule or (Stack() if needs_rule else None)
+        rule = rule_for_numbers([(i, _stacked(sketch)) for i, sketch in column], path, found)
+        return rule or (Call("Stack") if needs_rule else None)
 
-    found.add_field(column, path)
-    if "other" in kinds or not any(map(_holds_numbers, (item for _, item in items))):
-        return Pack(Keep()) if needs_rule else None
+    found.columns[path] = column
+    kinds = {item.kind for _, item in items if item.cls is not type(None)}
+    if "other" in kinds or not any(_holds_numbers(item) for _, item in items):
+        _note_objects(items, path, found)
+        return Call("Pack", Call("Keep")) if needs_rule else None
     inner = rules_for(items, (*path, ITEMS), found)
-    return Pack(inner.get(()) or (as_collate(inner) if "record" in kinds else Stack()))
+    is_record = (*path, ITEMS) in found.records
+    return Call("Pack", as_collate(inner) if is_record else inner.get((), Call("Stack")))
+
+
+def _note_objects(column: Column, path: Path, found: Findings) -> bool:
+    """Text and paths are expected to stay a list. Of any other object it has to be said."""
+    plain = str, bytes, os.PathLike, type(None)
+    objects = [s.cls for _, s in column if s.kind == "other" and not issubclass(s.cls, plain)]
+    if objects:
+        found.note(
+            path,
+            f"holds {objects[0].__name__} objects, so it stays a list, and nothing in them is "
+            "batched. For tensors, return their arrays from __getitem__ (a DataFrame has "
+            "to_numpy()), or give their own library's collate function as the rule.",
+        )
+    return bool(objects)
 
 
 def _holds_numbers(sketch: Sketch) -> bool:

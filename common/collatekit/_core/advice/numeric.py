@@ -2,93 +2,106 @@
 
 import torch
 
-from .._core.dtypes import promote
-from .._core.shapes import Shape
-from ..rules import Keep, Pad, Stack
-from ..rules.base import AnyRule
-from .diagnosis import list_indices
+from ..dtypes import promote
+from ..shapes import Shape
+from .calls import Call, Path
 from .dims import channel_dim, commonest, is_permuted
-from .findings import ITEMS, Column, Findings, Path, dotted
+from .findings import Column, Findings, list_indices
 from .sketch import Sketch
 
 _TO_RGB = "Decode every image with .convert('RGB')."
-_TRAITS = {
-    "not finite": "holds NaN or infinity. Replace it, or leave the sample out.",
-    "not on the CPU": "is not on the CPU, and a worker can't use CUDA. Return CPU tensors, and "
-    "move the batch in the training loop with to_device.",
-    "in a graph": "requires grad, so a worker can't send it. detach() it.",
-    "all ignored": "is -100 throughout, so a loss has no target there. Was it truncated?",
-}
 
 
-def rule_for_numbers(column: Column, path: Path, found: Findings) -> AnyRule | None:
-    for trait, text in _TRAITS.items():
-        found.problem(path, (index for index, sketch in column if trait in sketch.traits), text)
-    column, dims = _dims_to_pad(column, path, found)
+def rule_for_numbers(column: Column, path: Path, found: Findings) -> Call | None:
+    column, channel = _without_odd_shapes(column, path, found)
+    found.columns[path] = column
+    dims = _dims_to_pad(column, channel, path, found)
     _note_empty(column, path, found)
-    dtype = _dtype_to_pin([sketch for _, sketch in column], bool(dims), path, found)
-    found.add_field(column, path)
+    sketches = [sketch for _, sketch in column]
+    dtype = _dtype_to_pin(sketches, bool(dims), path, found) if found.pins_dtypes else None
+    pinned = {"dtype": dtype} if dtype else {}
     if not dims:
-        return Stack(dtype) if dtype else None
-    if any("sparse" in sketch.traits for _, sketch in column):
-        found.note(path, "holds sparse tensors of different shapes, which stay in a list.")
-        return Keep()
-    if ITEMS not in path:
-        found.sizes[dotted(path)] = {
-            index: tuple(0 if sketch.shape == (0,) else sketch.shape[dim] for dim in dims)
-            for index, sketch in column
-        }
-    return Pad(dims=dims[0] if len(dims) == 1 else dims, dtype=dtype)
+        return Call("Stack", settings=pinned) if pinned else None
+    if any("sparse" in sketch.traits for sketch in sketches):
+        found.note(
+            path,
+            "holds sparse tensors of different shapes, so it stays a list. To batch them, return "
+            "indices() and values() as two fields, for Pack(dim=1) and Pack().",
+        )
+        return Call("Keep")
+    where = {} if dims == (0,) else {"dims": dims[0] if len(dims) == 1 else dims}
+    if dims == (0, 1) and len(_shapes(column)[0]) == 3:
+        found.note(
+            path, "has its channels last. Conv nets want them first, so the rule moves them."
+        )
+        where = {"dims": (1, 2), "permute": (2, 0, 1)}
+    found.pads[path] = Call("Pad", settings=where | pinned), dims
+    return found.pads[path][0]
 
 
 def _shapes(column: Column) -> list[Shape]:
     return [sketch.shape for _, sketch in column if sketch.shape != (0,)]
 
 
-def _dims_to_pad(column: Column, path: Path, found: Findings) -> tuple[Column, tuple[int, ...]]:
-    """The samples whose shapes are sound, and the dims in which those vary."""
+def _without_odd_shapes(column: Column, path: Path, found: Findings) -> tuple[Column, int | None]:
+    """The samples whose shapes are sound, and the dim of their channels, if they have one."""
     if not _shapes(column):
-        return column, (0,)
+        return column, None
     # Sorted so that a tie goes to more dims, and to three channels.
     ndim = commonest(sorted(map(len, _shapes(column)), reverse=True))[0]
     shapes = [shape for shape in _shapes(column) if len(shape) == ndim]
-    channel, channels = channel_dim(shapes), 0
+    channel, channels = channel_dim(shapes) if found.has_channels else None, 0
     if channel is not None:
         channels = commonest(sorted((s[channel] for s in shapes), key=lambda n: n != 3))[0]
 
     def complaint(sketch: Sketch) -> str | None:
         shape = sketch.shape
         if len(shape) != ndim and not (shape == (0,) and ndim):
-            grey = f" Is it grey? {_TO_RGB}" if (len(shape), ndim) == (2, 3) else ""
-            return f"has {len(shape)} dim(s), where the others have {ndim}.{grey}"
+            return f"has {len(shape)} dim(s), where the others have {ndim}. {_mend(shape, shapes)}"
         if channel is None or shape == (0,) or shape[channel] == channels:
             return None
         if is_permuted(shape, channel, channels):
-            return "is a permutation of the others, with its channels at the other end. permute it."
+            order = (2, 0, 1) if channel == 0 else (1, 2, 0)
+            return (
+                "has its channels at the other end: its shape and the others' are permutations of "
+                f"each other. In __getitem__, permute{order} it. Or does every dim hold a length?"
+            )
         return (
             f"has {shape[channel]} in dim {channel}, where the others have {channels}. That looks "
             "like channels or features, which must not be padded. "
             + (_TO_RGB if ndim == 3 and channels in (1, 3, 4) else "Convert it.")
+            + " Or is that dim a length?"
         )
 
-    column = found.without_odd(column, path, complaint)
+    return found.without_odd(column, path, complaint), channel
+
+
+def _mend(shape: Shape, usual: list[Shape]) -> str:
+    """For a sample with another number of dims than `usual`."""
+    short, long = sorted((shape, usual[0]), key=len)
+    if (len(short), len(long)) == (2, 3) and {long[0], long[2]} & {3, 4}:
+        return f"A grey image has no channel dim. {_TO_RGB}"
+    if len(long) == len(short) + 1 and long[0] == 1:
+        return "One kind has a stray leading dim of size 1. squeeze(0) it in __getitem__."
+    return "Give all the same dims in __getitem__. A bare squeeze() also removes a length of 1."
+
+
+def _dims_to_pad(column: Column, channel: int | None, path: Path, found: Findings) -> Shape:
     shapes = _shapes(column)
     dims = tuple(dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1)
-    if ndim == 3 and channel is not None and dims and (channels == 3 or len(dims) == 2):
-        dims = (1, 2) if channel == 0 else (0, 1)  # an unread image may differ in either
-        if channel == 2:
-            found.note(
-                path,
-                "has its channels last. For a conv net, permute them to the front in __getitem__, "
-                "and use Pad(dims=(-2, -1)).",
-            )
-    elif dims and 0 not in dims and shapes[0][0] == 1:
+    if not dims:
+        return (0,) if len(shapes) < len(column) else ()
+    if len(shapes[0]) == 3 and channel == 0 and shapes[0][0] == 3:
+        return 1, 2  # an unread image may differ in either
+    if 0 not in dims and shapes[0][0] == 1 and len(dims) == 1:
         found.note(
             path,
             "starts with a dim of size 1. Unless that is a channel, squeeze(0) it in __getitem__, "
-            "and use Pad().",
+            "and the rule needs no dims.",
         )
-    return column, dims or ((0,) if len(shapes) < len(column) else ())
+    elif len(dims) == len(shapes[0]) > 2:
+        found.note(path, "varies in every dim. Channels or features must be made equal instead.")
+    return dims
 
 
 def _note_empty(column: Column, path: Path, found: Findings) -> None:

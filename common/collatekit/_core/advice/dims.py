@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
-from .._core.shapes import Shape
+from ..shapes import Shape
 
 Value = TypeVar("Value")
 

@@ -1,0 +1,79 @@
+"""What the doctor looks for besides rules: bad values, fields out of step, and padding."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from .._core.advice.calls import Path, dotted
+from .._core.advice.dims import commonest
+from .._core.advice.findings import Findings
+from .._core.records import is_attrs
+from ..sampler import BucketBatchSampler
+from .diagnosis import Field
+
+IN_STEP_SHARE = 0.9  # two fields belong together if their sizes agree in this share of samples
+_TRAITS = {
+    "not finite": "holds NaN or infinity. Replace it, or leave the sample out.",
+    "not on the CPU": "is not on the CPU, and a worker can't use CUDA. Return CPU tensors, and "
+    "move the batch in the training loop with to_device.",
+    "in a graph": "requires grad, so a worker can't send it. detach() it.",
+    "all ignored": "is -100 throughout, so a loss has no target there. Was it truncated?",
+}
+
+
+def check_values(found: Findings) -> None:
+    for (path, column), (trait, text) in itertools.product(found.columns.items(), _TRAITS.items()):
+        found.problem(path, (index for index, sketch in column if trait in sketch.traits), text)
+    for path, cls in found.records.items():
+        if (dataclasses.is_dataclass(cls) or is_attrs(cls)) and not hasattr(cls, "pin_memory"):
+            skipped = "is a class of your own, which pin_memory=True skips silently."
+            found.note(path, f"{skipped} Give {cls.__name__} a pin_memory() method.")
+
+
+def check_in_step(found: Findings) -> None:
+    """Name the few samples in which two fields that otherwise have one size don't."""
+    sizes, named = {path: found.sizes(path) for path in found.columns}, set[int]()
+    varying = [path for path in sizes if len(set(sizes[path].values())) > 1]
+    for path, other in itertools.product(reversed(varying), sizes):
+        pairs = {i: (own, sizes[other][i]) for i, own in sizes[path].items() if i in sizes[other]}
+        odd = [index for index, (a, b) in pairs.items() if a != b]
+        if not odd or len(odd) > round((1 - IN_STEP_SHARE) * len(pairs), 6) or named >= set(odd):
+            continue
+        # Two fields that are mostly cut to one length agree by chance.
+        usual = commonest(list(pairs.values()))[0]
+        if len(odd) <= max(1, sum(a == b for a, b in pairs.values() if (a, b) != usual)):
+            own, theirs = map(list, pairs[odd[0]])
+            text = (
+                f'differs in size from "{dotted(other)}" ({own} against {theirs} in the first), '
+                "though the two agree in the other samples. Cut, pad and tokenise them together."
+            )
+            found.problem(path, odd, text)
+            named.update(odd)
+
+
+def table_row(found: Findings, path: Path, batch_size: int) -> Field:
+    sketches = [sketch for _, sketch in found.columns[path]]
+    ranges = []
+    for dim in range(max(len(sketch.shape) for sketch in sketches)):
+        seen = {sketch.shape[dim] for sketch in sketches if dim < len(sketch.shape)}
+        ranges.append(f"{min(seen)}..{max(seen)}" if len(seen) > 1 else str(min(seen)))
+    types = "/".join(sorted({sketch.cls.__name__ for sketch in sketches}))
+    dtypes = "/".join(sorted({str(s.dtype) for s in sketches if s.dtype and 0 not in s.shape}))
+    shape = f"[{', '.join(ranges)}]" if ranges else ""
+    odd = sorted({i for p in found.problems if p.field == dotted(path) for i in p.indices})
+    row = Field(dotted(path), types, dtypes.replace("torch.", ""), shape, odd)
+    if path in found.pads and (by_index := found.sizes(path)):
+        sizes = np.array(list(by_index.values()))
+        row.random_padding, row.bucketed_padding = (
+            _share_of_padding(sizes, BucketBatchSampler(keys, batch_size=batch_size))
+            for keys in (np.ones(len(sizes)), sizes)  # equal sizes are grouped at random
+        )
+    return row
+
+
+def _share_of_padding(sizes: np.ndarray, batches: Iterable[list[int]]) -> float:
+    padded = sum(len(batch) * math.prod(sizes[batch].max(0).tolist()) for batch in batches)
+    return 1 - float(sizes.prod(1).sum()) / padded if padded else 0.0

@@ -1,0 +1,52 @@
+"""Whether a batch could leave a worker."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .._core.records import children
+from ..containers import Packed, Padded
+
+MOST_TENSORS = 256  # in a batch; the usual limit of 1024 open files is shared by several batches
+
+
+def why_unpicklable(value: Any) -> str:
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            pickle.dump(value, nowhere)
+    except Exception as error:
+        # Locks and shared values do pickle, but only while a process is being started.
+        return "" if "through inheritance" in str(error) else str(error)
+    return ""
+
+
+def why_unsendable(batch: Any) -> str:
+    """What is wrong with the batch, worded to follow "the batch", or "" if nothing is."""
+    if reason := why_unpicklable(batch):
+        return (
+            f"can't be pickled ({reason}), so a worker could never send it, and the loader would "
+            "wait for ever. Define classes at module level, under their own names."
+        )
+    if (count := sum(1 for _ in tensors_of(batch))) > MOST_TENSORS:
+        return (
+            f"holds {count:,} separate tensors. From a worker each takes a file descriptor (Too "
+            "many open files). Join them with torch.cat or Pack()."
+        )
+    return ""
+
+
+def tensors_of(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Padded | Packed):
+        yield from tensors_of(list(vars(batch).values()))
+    else:
+        own = batch[:1] if isinstance(batch, PackedSequence) else children(batch)
+        # A batch class of the user's own has its tensors as attributes.
+        attributes = [x for x in getattr(batch, "__dict__", {}).values() if isinstance(x, Tensor)]
+        for part in own or attributes:
+            yield from tensors_of(part)
