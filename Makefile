@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 EXAMPLES := image_variable_size seq2seq_translation sparse_tuples
 
-.PHONY: demo test lint
+.PHONY: demo test test-lowest lint
 
 demo: $(INSTALLED)
 	for example in $(EXAMPLES); do $(BIN)/python -m $$example.broken || exit 1; done
@@ -11,6 +11,14 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
+
+# In an environment of its own, with every `>=` of pyproject.toml as `==`.
+test-lowest:
+	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | grep -v setuptools | sed 's/>=/==/' \
+		> .venv-lowest/lowest.txt
+	.venv-lowest/bin/python -m pip install -c .venv-lowest/lowest.txt -e ".[wandb,test]"
+	.venv-lowest/bin/python -m pytest -n 2
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

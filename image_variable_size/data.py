@@ -19,6 +19,8 @@ from image_variable_size.synthetic import Patch, synthetic_splits
 
 Source = ImageFile | Patch
 
+SHOWN_CLASSES = 20
+
 
 class ImageDataset(Dataset[dict[str, Any]]):
     def __init__(self, images: Sequence[Source], classes: Sequence[str]) -> None:
@@ -49,6 +51,9 @@ def class_names(splits: Splits[Source]) -> list[str]:
     classes = sorted(trained | {image.label for image in splits.validation + splits.test})
     if len(classes) < 2:
         raise UserError(f"There is only one class, {classes[0]}. Give a folder for each of two.")
+    print(
+        f"classes: {', '.join(classes[:SHOWN_CLASSES])}{', ...' * (len(classes) > SHOWN_CLASSES)}"
+    )
     if len(trained) < len(classes):
         note(f"no training image is of class {', '.join(c for c in classes if c not in trained)}")
     return classes
@@ -59,7 +64,7 @@ class Args(ReaderArgs):
     """Show what the reader makes of a folder: one JSON line per image."""
 
     path: tyro.conf.Positional[Path]
-    """A folder per class, or train, validation and test folders that each hold those."""
+    """A folder per class or a table of labels, for all images or for each split."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -84,7 +84,7 @@ class Args(DataArgs):
 def main(argv: Sequence[str] | None = None) -> None:
     args = kit.parse_training(Args, argv)
     run = kit.Run(args, default_epochs=20 if args.data else 3)
-    splits = load_splits(args)
+    splits = run.keep_splits(load_splits(args))
     classes, channels = class_names(splits), splits.train[0].shape[0]
     print(f"read {args.data or 'synthetic patches'}: {len(classes)} classes, {channels} channels")
     plain = args.strategy == "pad" and not args.collatekit
@@ -103,7 +103,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = make_model(args.model, channels, len(classes))  # model.py's, unless --model is given
     train, validation = loader(splits.train, training=True), loader(splits.validation)
     setup = {name: getattr(args, name) for name in ("model", "strategy", "size", "max_side")}
-    training = run.start(model, splits, setup | {"classes": classes, "channels": channels})
+    setup |= {"classes": classes, "channels": channels, "channels_first": args.channels_first}
+    training = run.start(model, splits, setup)
     fit(training, train, validation)
 
     test = evaluate(training.best_model(), loader(splits.test))

@@ -1,8 +1,13 @@
 """One image or .npy file: its shape from the header, and its pixels when they are needed."""
 
+import errno
 import math
+import re
+import struct
 import warnings
-from collections.abc import Iterator
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +23,7 @@ from examplekit.errors import UserError, note
 MAX_VALUES = 2**28  # W × H × C: a photo of 89 megapixels, or 1448 × 1448 × 128
 # Pillow knows these, but would run another program for them, or can't decode them.
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+_NOT_THE_FILES_FAULT = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES
 
 
 @dataclass(frozen=True)
@@ -26,24 +32,35 @@ class ImageFile:
     label: str
     shape: tuple[int, int, int]  # C, H, W, upright and after shrinking
     max_side: int | None
+    channels_first: bool = False  # for an array
+    caveat: str = ""  # what the user should know of how it is read
 
     @classmethod
-    def from_header(cls, path: Path, label: str, max_side: int | None) -> "ImageFile":
+    def from_header(
+        cls, path: Path, label: str, max_side: int | None, channels_first: bool = False
+    ) -> "ImageFile":
         with _failure_names(path):
-            width, height, channels = _array(path).shape if _is_array(path) else _image_shape(path)
+            is_array = _is_array(path)
+            shape, caveat = (_array(path, channels_first).shape, "") if is_array else _header(path)
+        width, height, channels = shape
         if min(width, height, channels) == 0:
             raise UserError(f"{path}: the array is empty. Remove it.")
         if width * height * channels > MAX_VALUES:
             raise _too_large(path)
-        return cls(path, label, (channels, *_shrunk(height, width, max_side)), max_side)
+        shrunk = channels, *_shrunk(height, width, max_side)
+        return cls(path, label, shrunk, max_side, channels_first, caveat)
 
     def identity(self) -> object:
         return self.path.name, self.path.stat().st_size, self.label, self.shape
 
+    def content(self) -> object:
+        return self.identity(), zlib.crc32(self.path.read_bytes())
+
     def load(self) -> np.ndarray:
         """[W, H, C], float32. Integers of 8 bits, and images of 16, are scaled to 0..1."""
         with _failure_names(self.path), np.errstate(over="ignore"):
-            stored = _array(self.path) if _is_array(self.path) else _image(self.path)
+            is_array = _is_array(self.path)
+            stored = _array(self.path, self.channels_first) if is_array else _image(self.path)
             pixels = np.array(stored, dtype=np.float32)
         if stored.dtype == np.uint8:
             pixels /= 255
@@ -54,7 +71,18 @@ class ImageFile:
         size = _shrunk(pixels.shape[0], pixels.shape[1], self.max_side)
         if size == pixels.shape[:2]:
             return pixels
-        return Resize(size)([torch.from_numpy(pixels).permute(2, 0, 1)])[0].permute(1, 2, 0).numpy()
+        [small] = Resize(size)([torch.from_numpy(pixels).permute(2, 0, 1)])
+        # A copy: in a worker, a rule writes to shared memory, which holds a file descriptor.
+        return small.permute(1, 2, 0).numpy().copy()
+
+
+def note_caveats(images: Iterable[ImageFile]) -> None:
+    paths = defaultdict(list)
+    for image in images:
+        paths[image.caveat].append(image.path)
+    for caveat, (first, *more) in paths.items():
+        if caveat:
+            note(f"{first}{f' and {len(more):,} more' * bool(more)}: {caveat}")
 
 
 def is_readable(path: Path) -> bool:
@@ -85,30 +113,51 @@ def _shrunk(first: int, second: int, max_side: int | None) -> tuple[int, int]:
     return max(1, round(first * scale)), max(1, round(second * scale))
 
 
-def _array(path: Path) -> np.ndarray:
+def _array(path: Path, channels_first: bool) -> np.ndarray:
     array = np.lib.format.open_memmap(path, mode="r")  # reads the header only, and never unpickles
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf":
         raise UserError(
             f"{path}: holds {array.dtype} of shape {list(array.shape)}. Save real numbers of "
             "shape W×H×C, or W×H for one channel."
         )
-    return np.atleast_3d(array)
+    return np.atleast_3d(array.T if channels_first else array)
 
 
-def _open(path: Path) -> Image.Image:
-    with warnings.catch_warnings():
+@contextmanager
+def _open(path: Path) -> Iterator[Image.Image]:
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+    with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_VALUES comes first
-        return Image.open(path, formats=_formats_to_try(path.suffix.lower()))
+        yield Image.open(file, formats=_formats_to_try(path.suffix.lower()))
 
 
-def _image_shape(path: Path) -> tuple[int, int, int]:
+def _header(path: Path) -> tuple[tuple[int, int, int], str]:
+    """The upright W, H and C, and any caveat."""
     with _open(path) as image:
+        stored = repr([tile[3] for tile in getattr(image, "tile", ())])  # the decoder's settings
+        caveat = ""
         if image.format != "MPO" and getattr(image, "is_animated", False):
-            note(f"{path}: has several frames, and only the first is read")
-        # The base class's getexif, because PNG's own decodes the image. TIFF sizes come upright.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"
-        return (image.height, image.width, 3) if turned else (image.width, image.height, 3)
+            caveat = "has several frames, and only the first is read"
+        elif image.mode == "F" or (image.mode == "I" and re.search(r"I;32|I;16S|'I'", stored)):
+            caveat = "holds floats or signed integers, which may lie outside 0..1"
+        elif not image.mode.startswith("I") and re.search(r";16[BLN]|65535", stored):
+            caveat = "has 16 bits in colour, of which 8 are read. A .npy file would keep all"
+        # PNG's own getexif decodes the image, in case that the tag follows the pixels.
+        is_late = image.format == "PNG" and _has_chunks_after_pixels(path)
+        exif = image.getexif() if is_late else Image.Image.getexif(image)
+        turned = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned &= image.format != "TIFF"  # whose size comes upright
+        return (*(image.size[::-1] if turned else image.size), 3), caveat
+
+
+def _has_chunks_after_pixels(png: Path) -> bool:
+    with png.open("rb") as file:
+        file.seek(8)
+        kinds = []
+        while len(head := file.read(8)) == 8 and head[4:] != b"IEND":
+            kinds.append(head[4:])
+            file.seek(struct.unpack(">I", head[:4])[0] + 4, 1)
+    return kinds[-1] != b"IDAT"
 
 
 def _image(path: Path) -> np.ndarray:
@@ -135,4 +184,7 @@ def _failure_names(path: Path) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise _too_large(path) from None
     except Exception as error:  # each decoder fails in its own way
-        raise UserError(f"{path}: can't be read ({error}). Replace it, or remove it.") from None
+        if isinstance(error, MemoryError) or getattr(error, "errno", 0) in _NOT_THE_FILES_FAULT:
+            raise
+        why = "no known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UserError(f"{path}: can't be read ({why}). Replace it, or remove it.") from None

@@ -14,7 +14,7 @@ from examplekit.run_folder import load_trained
 from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
 from image_variable_size.fixed import classify
-from image_variable_size.image_files import ImageFile
+from image_variable_size.image_files import ImageFile, note_caveats
 from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model
 
@@ -37,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # In float64, so that rounding, which does vary with the batch, can't tip a close call.
     model.double().eval()
 
-    files = [ImageFile.from_header(Path(name), "", setup["max_side"]) for name in args.inputs]
+    options = setup["max_side"], setup.get("channels_first", False)
+    files = [ImageFile.from_header(Path(name), "", *options) for name in args.inputs]
+    note_caveats(files)
     require_channels(files, setup["channels"], "the model was trained on")
     dataset = ImageDataset(files, classes=[""])
     budget = max(PIXELS_PER_BATCH, *(height * width for height, width in dataset.sizes))

@@ -1,15 +1,15 @@
-"""Find the images in a folder per class."""
+"""Read the headers of a data set's images, and check that they go together."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from examplekit.errors import UserError, note, report_skipped
-from examplekit.splits import find_splits, visible_entries
 
-from .image_files import ImageFile, is_readable
+from .image_files import ImageFile, note_caveats
+from .label_tables import read_labels
+from .layout import LAYOUT, find_labels
 
 LARGE_SIDE = 512
 
@@ -18,14 +18,36 @@ LARGE_SIDE = 512
 class ReaderArgs:
     max_side: int | None = None
     """Shrink images whose longer side is above this many pixels, keeping their proportions."""
+    channels_first: bool = False
+    """The .npy files are C×H×W, and not W×H×C."""
+    file_column: str | None = None
+    """In a table of labels, the column of file names, by name or by number."""
+    label_column: str | None = None
+    """The same for the labels."""
+    encoding: str | None = None
+    """That table's encoding, if it isn't UTF-8, UTF-16 or cp1252."""
 
 
 def read_images(path: Path, args: ReaderArgs) -> dict[str, list[ImageFile]]:
     """The images in each split that `path` has. Only their headers are read."""
-    found = {split: _read_split(place, args) for split, place in find_splits(path).items()}
+    columns, problems = (args.file_column, args.label_column), list[str]()
+    read_table = partial(read_labels, columns=columns, encoding=args.encoding)
+    labels = find_labels(path, read_table, problems)
+    found = {split: _read_headers(files, args, problems) for split, files in labels.items()}
+    report_skipped(problems, "image")
+    if empty := [split for split, images in found.items() if not images]:
+        raise UserError(f"{path} holds no usable image for {empty[0]}. {LAYOUT}")
     images = [image for split in found.values() for image in split]
     usual = Counter(image.shape[0] for image in images).most_common(1)[0][0]
     require_channels(images, usual, "most images have")
+    note_caveats(images)
+    arrays = {image.shape for image in images if image.path.suffix.lower() == ".npy"}
+    widths = {shape[2] for shape in arrays}
+    if len(widths) == 1 and (len(arrays) > 1 or min(widths) < usual) and not args.channels_first:
+        note(
+            f"every array is read as {min(widths)} pixels wide, with {usual} channels. If they are "
+            "C×H×W, add --channels-first."
+        )
     largest = max(images, key=lambda image: max(image.shape[1:]))
     if max(largest.shape[1:]) > LARGE_SIDE and args.max_side is None:
         _, height, width = largest.shape
@@ -38,37 +60,17 @@ def require_channels(images: list[ImageFile], channels: int, whose: str) -> None
         if image.shape[0] != channels:
             raise UserError(
                 f"{image.path}: has {image.shape[0]} channel(s), but {whose} {channels}. Convert "
-                "it, or remove it. An array must be W×H×C, with the channels last."
+                "it, or remove it. Arrays are W×H×C, or C×H×W with --channels-first."
             )
 
 
-def _read_split(folder: Path, args: ReaderArgs) -> list[ImageFile]:
-    layout = "Put the images in a folder per class, as in cats/1.png and dogs/1.png."
-    if not folder.is_dir():
-        raise UserError(f"{folder} is a file. If it is an archive, unpack it. {layout}")
-    images, problems, others = [], [], Counter[str]()
-    for path in _files(folder, ()):
-        label, *below = path.relative_to(folder).parts
-        if not is_readable(path):
-            others[path.suffix.lower() or "no extension"] += 1
-        elif not below:
-            problems.append(f"{path}: is in no class's folder. Move it into one.")
-        else:
-            try:
-                images.append(ImageFile.from_header(path, label, args.max_side))
-            except UserError as error:
-                problems.append(str(error))
-    report_skipped(problems, "image")
-    if others:
-        note(f"{folder}: ignored {others.total()} other file(s): {', '.join(sorted(others))}")
-    if not images:
-        raise UserError(f"{folder} holds no usable image. {layout}")
+def _read_headers(
+    labels: dict[Path, str], args: ReaderArgs, problems: list[str]
+) -> list[ImageFile]:
+    images = []
+    for path, label in labels.items():
+        try:
+            images.append(ImageFile.from_header(path, label, args.max_side, args.channels_first))
+        except UserError as error:
+            problems.append(str(error))
     return images
-
-
-def _files(folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
-    real = os.path.realpath(folder)
-    if real in above:
-        raise UserError(f"{folder} links to a folder that it lies in. Remove the link.")
-    for entry in visible_entries(folder):
-        yield from _files(entry, (*above, real)) if entry.is_dir() else [entry]

@@ -1,5 +1,6 @@
 """Sentence pairs from delimited files, or from the public Hinglish-TOP data set."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +29,7 @@ HINGLISH_TOP_SHA256 = {
 @dataclass(kw_only=True)
 class ReaderArgs:
     source_column: str | None = None
-    """The column to translate from. Default: English, or en_query."""
+    """The column to translate from, by name or by number. Default: English, or en_query."""
     target_column: str | None = None
     """The column to translate into. Default: Hinglish, or cs_query."""
     encoding: str | None = None
@@ -55,6 +56,8 @@ def read_file(path: Path, args: ReaderArgs) -> list[Pair]:
 
 
 def check_length(sentence: str, place: str) -> None:
+    if re.search("[\ud800-\udfff]", sentence):  # how Python holds a byte that it couldn't decode
+        raise UserError(f"{place}: this text isn't valid UTF-8. Save or type it as UTF-8.")
     if len(sentence) > 100 * MAX_TOKENS or len(tokenise(sentence)) > MAX_TOKENS:
         raise UserError(
             f"{place}: this text is past the limit of {MAX_TOKENS:,} tokens or "

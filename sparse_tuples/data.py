@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -40,7 +40,12 @@ class DataArgs(ReaderArgs, TrainArgs):
 
 def load_splits(args: DataArgs) -> Splits[Record]:
     found = read_records(Path(args.data), args) if args.data else synthetic_splits()
-    return complete(found, args.seed, args.limit)
+    return replace(complete(found, args.seed, args.limit), identify=_identity)
+
+
+def _identity(record: Record) -> object:
+    (count, span, ids, entropy, weights), target = record
+    return count, span, ids, round(entropy, 3), weights, target  # a logarithm's last bit varies
 
 
 def known_ids(records: list[Record]) -> Tensor:

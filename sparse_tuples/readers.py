@@ -1,6 +1,5 @@
 """Read records from any of the formats. A bad record is refused, by file and line."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,14 @@ from typing import Any
 
 from examplekit.errors import UserError, note, shorten
 from examplekit.splits import read_splits
-from examplekit.text import read_text
+from examplekit.text import (
+    format_suffix,
+    is_json,
+    json_values,
+    numbered_lines,
+    read_text,
+    start_of_data,
+)
 
 from .records import MAX_NESTING, Record, check_size, make_record, too_deep
 from .tables import is_table, read_table
@@ -18,8 +24,6 @@ from .tuple_text import parse_tuples
 Placed = tuple[str, Record]  # "file:line", and the record there
 
 SVMLIGHT_SUFFIXES = (".svm", ".libsvm", ".svmlight")
-_COMMENTS = re.compile(r"(?:\s|#.*|//.*)*")
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff]|#.*|//.*)*")
 
 
 @dataclass(kw_only=True)
@@ -53,33 +57,18 @@ def read_file(path: Path, args: ReaderArgs) -> list[Placed]:
 
 def parse_text(path: Path, args: ReaderArgs) -> Iterator[Placed]:
     text = read_text(path, args.encoding)
-    start = text[_skip(_COMMENTS, text, 0) :][:1000]
-    if path.suffix.casefold() in SVMLIGHT_SUFFIXES or re.match(r"[-+.\deE]+[ \t]+\w+:", start):
+    start = start_of_data(text)
+    if format_suffix(path) in SVMLIGHT_SUFFIXES or re.match(
+        r"[-+.\d]|qid:", text[start : start + 4]
+    ):
         return parse_svmlight(text, path)
-    if re.match(r"\[?\s*{", start) or path.suffix.casefold() in (".jsonl", ".ndjson"):
-        return parse_json(text, path)
-    return parse_tuples(text, path)
+    return parse_json(text, path) if is_json(text, path) else parse_tuples(text, path)
 
 
 def parse_json(text: str, path: Path) -> Iterator[Placed]:
     """One object per line, or the same objects indented or in one array."""
-    position = _skip(_COMMENTS, text, 0)
-    if text.startswith("[", position) and text.rstrip().endswith("]"):
-        position, text = position + 1, text.rstrip()[:-1]
-    decoder = json.JSONDecoder(object_pairs_hook=tuple)  # a dict would hide a repeated key
-    line, counted = 1, 0
-    while (position := _skip(_BETWEEN_OBJECTS, text, position)) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        place = f"{path}:{line}"
-        try:
-            pairs, position = decoder.raw_decode(text, position)
-        except RecursionError:
-            raise too_deep(place) from None
-        except ValueError as error:
-            raise UserError(
-                f"{place}: this record isn't valid JSON ({error}). Correct it, or remove it."
-            ) from None
-        yield place, _from_json(place, pairs)
+    for line, pairs in json_values(text, path, object_pairs_hook=tuple):  # a dict hides repeats
+        yield f"{path}:{line}", _from_json(f"{path}:{line}", pairs)
 
 
 def _from_json(place: str, pairs: Any) -> Record:
@@ -105,7 +94,7 @@ def _from_json(place: str, pairs: Any) -> Record:
 def parse_svmlight(text: str, path: Path) -> Iterator[Placed]:
     """Lines of `label id:weight id:weight # comment`. Ids are kept as written."""
     queries = 0
-    for line, content in enumerate(text.split("\n"), 1):
+    for line, content in numbered_lines(text):
         place, tokens = f"{path}:{line}", content.partition("#")[0].split()
         if not tokens:
             continue
@@ -131,8 +120,3 @@ def parse_svmlight(text: str, path: Path) -> Iterator[Placed]:
         yield place, make_record(place, ids, weights, target)
     if queries:
         note(f"{path}: the qid of {queries} line(s) is not used")
-
-
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
-    match = pattern.match(text, position)
-    return match.end() if match else position

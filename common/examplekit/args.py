@@ -123,10 +123,21 @@ def parse(cls: type[Args], argv: Sequence[str] | None, default: Any = tyro.MISSI
 def parse_training(cls: type[Train], argv: Sequence[str] | None) -> Train:
     """With --resume, the flags that aren't given are the saved run's."""
     args = parse(cls, argv)
-    if args.resume and args.out and (args.out / CHECKPOINT).exists():
-        saved = load_checkpoint(args.out, cls.example)["args"]
-        return parse(cls, argv, default=cls(**saved))
-    return args
+    if not (args.resume and args.out):
+        return args
+    if not (args.out / CHECKPOINT).exists():
+        if args.data is None:
+            raise UserError(
+                f"{args.out} holds no {CHECKPOINT}, so there are no saved flags to resume with. "
+                "Give the run's whole command again, without --resume."
+            )
+        return args
+    saved = load_checkpoint(args.out, cls.example)["args"]
+    # As a default, a switch that is on would turn into its opposite, as --no-no-bucket.
+    switches: dict[str, Any] = {name: True for name, value in saved.items() if value is True}
+    args = parse(cls, argv, default=cls(**{k: v for k, v in saved.items() if k not in switches}))
+    switches.pop("plain", None)  # it only insists, and changes nothing
+    return dataclasses.replace(args, **switches)
 
 
 def parse_prediction(cls: type[Predict], argv: Sequence[str] | None) -> Predict:

@@ -1,9 +1,12 @@
 """The samplers that the flags ask for, and results put back in the order given."""
 
+import heapq
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import nn
 
 from collatekit import BucketBatchSampler, to_device
@@ -14,6 +17,8 @@ from .errors import UserError
 
 Result = TypeVar("Result")
 
+OUTLIER = 8  # times the usual size
+
 
 def batch_sampler(
     args: TrainArgs,
@@ -21,18 +26,29 @@ def batch_sampler(
     training: bool,
     cost: Callable[[Sequence[float]], float] = math.prod,
 ) -> Iterable[list[int]]:
-    """This rank's batches."""
+    """This rank's batches. A sample far larger than the rest shares its batch with few or none."""
     shares = {"rank": ranks.rank(), "world_size": ranks.count()} if training else {}
+    costs = [cost(np.atleast_1d(size).tolist()) for size in sizes]
+    # The size that a whole batch of samples reaches, or half of a small data set.
+    full = heapq.nlargest(min(args.batch_size or 1, len(costs) // 2 + 1), costs)[-1:]
+    usual, budget = max([1, *full]), args.budget
+    if args.batch_size and max(costs, default=0) > OUTLIER * usual:
+        budget = math.ceil(2 * args.batch_size * usual)
+    if args.no_bucket:  # equal sizes are grouped at random
+        sizes = [own if own > OUTLIER * usual else 1 for own in costs]
     try:
-        sampler = BucketBatchSampler(
-            [1] * len(sizes) if args.no_bucket else sizes,  # equal sizes are grouped at random
-            batch_size=args.batch_size,
-            budget=args.budget,
-            cost=cost,
-            shuffle=training,
-            seed=args.seed,
-            **shares,  # type: ignore[arg-type]
-        )
+        with warnings.catch_warnings():
+            if not args.budget:  # its warning speaks of a budget that the user didn't give
+                warnings.simplefilter("ignore")
+            sampler = BucketBatchSampler(
+                sizes,
+                batch_size=args.batch_size,
+                budget=budget,
+                cost=cost,
+                shuffle=training,
+                seed=args.seed,
+                **shares,  # type: ignore[arg-type]
+            )
     except ValueError:
         raise too_few_for_ranks(len(sizes)) from None
     return sampler if training else share_out(sampler)

@@ -1,8 +1,11 @@
 """How a user's mistake ends: a short message on standard error, and no traceback."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
+
+from collatekit import CollateError
 
 
 class UserError(Exception):
@@ -32,6 +35,8 @@ def run_command(main: Callable[[], object]) -> None:
     for stream in (sys.stdout, sys.stderr):  # Windows would write a pipe in its ANSI code page
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if hasattr(os, "register_at_fork"):  # Ctrl-C reaches the workers too, and they are ended below
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN))
     try:
         main()
         sys.stdout.flush()
@@ -43,6 +48,10 @@ def run_command(main: Callable[[], object]) -> None:
         sys.exit(141)
     except OSError as error:
         sys.exit(f"error: {error}")
+    except CollateError as error:  # its advice is for the program's author
+        cause = str(error).rpartition("CollateError: ")[2].partition("\n")[0]
+        sys.exit(f"error: {cause} Lower --batch-size, or shrink the largest samples.")
     except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         note("\nstopped")
         sys.exit(130)

@@ -1,22 +1,60 @@
-"""Write a file or a folder so that a kill at any moment leaves the old one or the new one."""
+"""Write a file or a folder so that neither a kill nor another process leaves it half done."""
 
+import errno
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import UserError
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     # A name per rank, since all ranks may download at once. Not per process, or kills would litter.
     partial = path.with_name(f".{path.name}.{os.environ.get('RANK', '0')}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        fix = "Free some space" if error.errno == errno.ENOSPC else "Close any program that has it"
+        raise UserError(
+            f"{path} can't be written ({error.strerror}), and is left as it was. {fix}."
+        ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def lock(path: Path) -> Callable[[], None] | None:
+    """What gives the lock back, or None if another process has it. A kill gives it back too."""
+    file = path.open("ab")
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # not flock, which workers inherit
+    except (BlockingIOError, PermissionError):
+        file.close()
+        return None
+    except OSError:
+        pass  # a file system without locks
+
+    def release() -> None:
+        file.close()
+        with suppress(OSError):
+            path.unlink()
+
+    return release
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The two pictures in a run folder."""
 
+import io
 import math
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from collatekit import Packed, Padded
 
 from .loop import View
+from .run_folder import write_report
 
 PADDING_COLOUR = "#f4a6a0"
 MOST_SAMPLES = 32
@@ -28,7 +30,7 @@ def plot_curves(history: list[dict[str, float]], best_epoch: int, path: Path) ->
         axes.set(xlabel="epoch", title=name.replace("_", " "))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend()
-    figure.savefig(path, dpi=100)
+    _save(figure, path)
 
 
 def plot_batch(view: View, path: Path) -> None:
@@ -47,7 +49,12 @@ def plot_batch(view: View, path: Path) -> None:
     shown = "" if len(first) <= MOST_SAMPLES else f" (the first {MOST_SAMPLES} shown)"
     figure.suptitle(f"One training batch of {len(first)} samples{shown}")
     figure.legend(handles=[Patch(color=PADDING_COLOUR, label="padding")], loc="outside upper right")
-    figure.savefig(path, dpi=100)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:] or "png", dpi=100)
+    write_report(path, picture.getvalue())
 
 
 def _draw_images(figure: Figure, images: list[Tensor], frames: list[tuple[int, ...]]) -> None:

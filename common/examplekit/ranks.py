@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .errors import UserError
+
 Value = TypeVar("Value")
 
 
@@ -18,9 +20,16 @@ def join(device: torch.device) -> torch.device:
     """Join the other ranks, and return this one's device."""
     if not is_launched():
         return device
-    if device.type != "cpu" and device.index is None:
-        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
     if device.type != "cpu":
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        devices = torch.accelerator.device_count() if device.index is None else 1
+        if here > devices or device.type == "mps":
+            raise UserError(
+                f"{here} processes on this machine can't share {devices} {device} device(s), and "
+                "mps can't be used by several at all. Lower --nproc-per-node, or use --device cpu."
+            )
+        if device.index is None:
+            device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
     if not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(device))

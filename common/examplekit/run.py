@@ -1,6 +1,8 @@
 """A whole run around the loop: resuming, checkpoints, plots, wandb and the closing table."""
 
 import json
+import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from . import plots, ranks, run_folder
-from .args import TrainArgs, choose_device, flag
+from .args import TrainArgs, choose_device
 from .batching import ordinary_batch
 from .errors import UserError, note
-from .files import write_atomically
+from .files import lock, write_atomically
 from .loop import Metrics, Task, Training, View, seed_torch
-from .splits import Splits
+from .resuming import check_resumable
+from .splits import Sample, Splits
 from .tracking import Tracker
-
-_MAY_CHANGE_ON_RESUME = ("epochs", "data", "plain")  # the data is compared by its fingerprint
 
 
 class Run:
@@ -31,41 +32,44 @@ class Run:
         self.writes = ranks.rank() == 0
         self.pin_memory = self.device.type == "cuda"
         self._picture: View | None = None
+        self._unlock: Callable[[], None] = lambda: None
         seed_torch(args.seed)
+
+    def keep_splits(self, splits: Splits[Sample]) -> Splits[Sample]:
+        """With --resume, the saved run's splits, even if a damaged test sample has been removed."""
+        saved = self._load()
+        return splits.as_before(saved["data"]) if saved and saved["version"] > 1 else splits
 
     def start(self, model: nn.Module, splits: Splits[Any], setup: dict[str, Any]) -> Training:
         """Start or resume a training that is saved after each epoch. `setup` is for `predict`."""
         args = self.args
         self.counts = splits.counts()
         self.training = training = Training(model, self.epochs, args.lr, args.seed, self.device)
-        flags = args.saved() | {"epochs": self.epochs}
-        header = {
+        header: dict[str, Any] = {
             "example": args.example,
-            "args": flags,
-            "data": splits.fingerprint(),
+            "args": args.saved() | {"epochs": self.epochs},
+            "data": splits.digests(),
             "setup": setup,
             "processes": ranks.count(),
+            "wandb": uuid.uuid4().hex[:12],
         }
-        self._open_folder(header)
-        folder = self.folder
+        try:
+            self._open_folder(header, splits)
+        except BaseException:
+            self._unlock()
+            raise
         counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
         devices = (
             f"{self.device.type} in {ranks.count()} processes" if ranks.count() > 1 else self.device
         )
-        print(f"samples: {counts}\ntraining on {devices}, into {folder}", flush=True)
-
-        def save() -> None:
-            if self.writes:
-                run_folder.save_checkpoint(folder, header | {"training": training.state_dict()})
-                (folder / "metrics.json").unlink(missing_ok=True)  # it would describe fewer epochs
-                run_folder.write_history(folder, training.progress.history)
+        print(f"samples: {counts}\ntraining on {devices}, into {self.folder}", flush=True)
 
         def save_and_log() -> None:
-            save()
+            self._save(header, outdated=["metrics.json"])  # which would describe fewer epochs
             self.tracker.log(training.progress.history[-1], training.progress.steps)
 
-        save()
-        self.tracker = Tracker(args.wandb and self.writes, args.example, folder, flags)
+        logs = args.wandb and self.writes
+        self.tracker = Tracker(logs, args.example, self.folder, header["args"], header["wandb"])
         training.after_step, training.after_epoch = self.tracker.log_loss, save_and_log
         return training
 
@@ -100,6 +104,7 @@ class Run:
             plots.plot_batch(self._picture, folder / "batch.png")
         content = {"version": run_folder.FORMAT_VERSION, **scores, **summary}
         write_atomically(folder / "metrics.json", json.dumps(content, indent=2).encode() + b"\n")
+        self._unlock()
         self.tracker.finish(scores, summary, progress.steps)
 
         labels = {"baseline": f"baseline: {baseline}"}
@@ -128,50 +133,53 @@ class Run:
         with torch.no_grad():
             return self._task.evaluate(self.best_model(), loader)
 
-    def _open_folder(self, header: dict[str, Any]) -> None:
+    def _open_folder(self, header: dict[str, Any], splits: Splits[Any]) -> None:
         """Make the run's folder or resume from it, and see that all ranks start out alike."""
         args = self.args
         # Every rank has checked the folder by now, and reads its checkpoint before any is written.
-        if len(set(ranks.gather(header["data"]))) > 1:
+        if len(set(ranks.gather(str(header["data"]) if args.data else ""))) > 1:
             raise UserError(
                 "The processes read different data. Give every machine the same --data."
             )
-        made = (
-            run_folder.create_folder(args.out, args.example, args.overwrite)
-            if self.writes
-            else Path()
-        )
+        made = run_folder.create_folder(args.out, args.example, False) if self.writes else Path()
         self.folder = ranks.gather(made)[0]
-        if args.resume:
-            self._restore(header)
+        if self.writes:
+            if not (release := lock(self.folder / ".lock")):
+                raise UserError(f"Another run is writing to {self.folder}. Choose another --out.")
+            self._unlock = release
+            run_folder.check_folder(args.out, args.resume, args.overwrite)  # one may have ended
+        if saved := self._load():
+            check_resumable(self.folder, saved, header, splits)
+            try:
+                self.training.load_state_dict(saved["training"])
+            except RuntimeError:
+                raise UserError(
+                    f"The data differs: the model in {self.folder} doesn't fit it."
+                ) from None
+            header["wandb"] = saved.get("wandb", header["wandb"])
+            print(f"resuming after epoch {len(self.training.progress.history)}")
+        elif args.resume:
+            note(f"{self.folder} holds no checkpoint yet, so the run starts from the beginning")
         if len(set(ranks.gather(self.training.progress.steps))) > 1:
             raise UserError(
                 f"The machines found different checkpoints. Let them all share {self.folder}."
             )
+        # The old run goes only once the new one is written. The user's own files stay.
+        self._save(header, outdated=run_folder.RUN_FILES[1:] if args.overwrite else ())
 
-    def _restore(self, header: dict[str, Any]) -> None:
-        if not (self.folder / run_folder.CHECKPOINT).exists():
-            note(f"{self.folder} holds no checkpoint yet, so the run starts from the beginning")
-            return
-        saved = run_folder.load_checkpoint(self.folder, self.args.example)
-        for name, value in saved["args"].items():
-            if name not in _MAY_CHANGE_ON_RESUME and header["args"][name] != value:
-                raise UserError(
-                    f"The run in {self.folder} has {flag(name)} {value}, not "
-                    f"{header['args'][name]}. Leave the flag out, or start a new run."
-                )
-        if saved["data"] != header["data"]:
-            raise UserError(
-                f"The data differs from what the run in {self.folder} was trained on. Give the "
-                "same --data, or start a new run."
-            )
-        if saved["processes"] != header["processes"]:
-            note(f"the run had {saved['processes']} process(es) so far, so its batches change here")
-        done = len(saved["training"]["history"])
-        if done > self.epochs:
-            raise UserError(f"The run in {self.folder} has {done} epochs already. Raise --epochs.")
-        self.training.load_state_dict(saved["training"])
-        print(f"resuming after epoch {done}")
+    def _load(self) -> dict[str, Any] | None:
+        out = self.args.out
+        if self.args.resume and out and (out / run_folder.CHECKPOINT).exists():
+            return run_folder.load_checkpoint(out, self.args.example)
+        return None
+
+    def _save(self, header: dict[str, Any], outdated: Sequence[str]) -> None:
+        if self.writes:
+            state = self.training.state_dict()
+            run_folder.save_checkpoint(self.folder, header | {"training": state})
+            for name in outdated:
+                (self.folder / name).unlink(missing_ok=True)
+            run_folder.write_history(self.folder, self.training.progress.history)
 
 
 def _fit(training: Training, task: Task) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from .errors import UserError
+from .errors import UserError, note
 from .files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has one hash for all of the data, and no wandb id
 CHECKPOINT = "checkpoint.pt"
 RUN_FILES = (CHECKPOINT, "metrics.json", "history.csv", "curves.png", "batch.png")
+_PARTS = {"example": str, "args": dict, "setup": dict, "training": dict, "processes": int}
 
 
 def check_folder(out: Path | None, resume: bool, overwrite: bool) -> None:
@@ -24,13 +25,17 @@ def check_folder(out: Path | None, resume: bool, overwrite: bool) -> None:
         return
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file. Name a folder.")
-    if not (resume or overwrite) and any((out / name).exists() for name in RUN_FILES):
+    present = [name for name in RUN_FILES if (out / name).exists()]
+    if present and not (resume or overwrite):
         raise UserError(
             f"{out} holds a run already. Add --resume to go on with it or --overwrite to replace "
             "it, or choose another --out."
         )
-    if resume and (out / "metrics.json").exists() and not (out / CHECKPOINT).exists():
-        raise UserError(f"{out} has no {CHECKPOINT} to resume from. Use --overwrite to start anew.")
+    if resume and present and CHECKPOINT not in present:
+        raise UserError(
+            f"{out} holds {present[0]}, but no {CHECKPOINT} to resume from. Choose another --out, "
+            "or use --overwrite to start anew."
+        )
 
 
 def create_folder(out: Path | None, example: str, overwrite: bool) -> Path:
@@ -66,18 +71,21 @@ def load_checkpoint(folder: Path, example: str) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load doesn't check the checksums
             damaged = archive.testzip()
-        content = None if damaged else torch.load(path, map_location="cpu", weights_only=True)
+        content: Any = None if damaged else torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError:
         raise
     except Exception:  # a damaged file can fail in any way
         content = None
-    if not isinstance(content, dict) or "version" not in content:
-        raise UserError(f"{path} is damaged, or isn't from this project. Restore it, or retrain.")
-    if content["version"] != FORMAT_VERSION:
+    version = content.get("version") if isinstance(content, dict) else None
+    if type(version) is int and version > FORMAT_VERSION and "example" in content:
         raise UserError(
-            f"{path} has format version {content['version']}, and this release reads version "
+            f"{path} has format version {version}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade the project."
         )
+    if type(version) is not int or not all(
+        isinstance(content.get(k), t) for k, t in _PARTS.items()
+    ):
+        raise UserError(f"{path} is damaged, or isn't from this project. Restore it, or retrain.")
     if content["example"] != example:
         other = content["example"]
         raise UserError(f"{folder} is a run of {other}. Use that example's commands.")
@@ -99,4 +107,12 @@ def write_history(folder: Path, history: list[dict[str, float]]) -> None:
     writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(history)
-    write_atomically(folder / "history.csv", text.getvalue().encode())
+    write_report(folder / "history.csv", text.getvalue().encode())
+
+
+def write_report(path: Path, content: bytes) -> None:
+    """For a file that is only looked at, and that Excel or a viewer may hold open."""
+    try:
+        write_atomically(path, content)
+    except UserError as error:
+        note(f"{error} The run goes on without it.")

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +20,8 @@ SPLIT_NAMES = {
     "test": ("test", "testing"),
 }
 HELD_OUT_SHARE = 0.1
+_PARTS = "train", "validation", "spare", "test"
+_DIGITS = 12
 
 
 @dataclass
@@ -25,12 +29,42 @@ class Splits(Generic[Sample]):
     train: list[Sample]
     validation: list[Sample]
     test: list[Sample]
+    spare: list[Sample] = field(default_factory=list)  # what --limit leaves out
+    # What tells a sample from others on any machine: JSON values, arrays, or with a `content()`.
+    identify: Callable[[Sample], Any] = lambda sample: sample
 
     def counts(self) -> dict[str, int]:
         return {name: len(getattr(self, name)) for name in SPLIT_NAMES}
 
+    def digests(self) -> dict[str, str]:
+        """For each split, a short hash of each sample, one after the other."""
+        return {name: "".join(map(self._digest, getattr(self, name))) for name in _PARTS}
+
+    def as_before(self, saved: dict[str, str]) -> "Splits[Sample]":
+        """Split as the `saved` digests say, if only test samples have gone or changed since.
+
+        One sample fewer would otherwise shuffle all splits that are cut by the seed.
+        """
+        pool = defaultdict(list)
+        for sample in (sample for name in _PARTS for sample in getattr(self, name)):
+            pool[self._digest(sample)].append(sample)
+        parts: dict[str, Any] = {}
+        for name in _PARTS:
+            digests = re.findall("." * _DIGITS, saved[name])
+            parts[name] = [pool[digest].pop(0) for digest in digests if pool[digest]]
+            if name != "test" and len(parts[name]) < len(digests):
+                return self
+        parts["test"] += [sample for changed in pool.values() for sample in changed]
+        fits = 0 < len(parts["test"]) <= len(saved["test"]) // _DIGITS
+        return replace(self, **parts) if fits else self
+
+    def _digest(self, sample: Sample) -> str:
+        own = self.identify(sample)
+        text = json.dumps(own.content() if hasattr(own, "content") else own, default=_as_json)
+        return hashlib.sha256(text.encode()).hexdigest()[:_DIGITS]
+
     def fingerprint(self) -> str:
-        """Changes with the samples: JSON values, arrays, or objects with an `identity()`."""
+        """One hash of all samples, as version 1 checkpoints hold it."""
         digest = hashlib.sha256()
         for sample in (self.counts(), *self.train, *self.validation, *self.test):
             digest.update(json.dumps(sample, default=_as_json).encode())
@@ -52,25 +86,70 @@ def visible_entries(folder: Path) -> list[Path]:
     return sorted((e for e in folder.iterdir() if not is_hidden(e)), key=lambda entry: entry.name)
 
 
-def find_splits(path: Path) -> dict[str, Path]:
-    """Where each split lies. A file, or a folder with no `train` in it, is all training data."""
+def named_splits(entries: list[Path]) -> dict[str, list[Path]]:
+    """The entries that are called train, validation or test. Empty if none is for training.
+
+    Failing that, the word may be a part of the name, as in seg_train and train-00000-of-00002.
+    """
+
+    def whole(entry: Path) -> list[str]:
+        return [(entry.name if entry.is_dir() else entry.stem).casefold()]
+
+    def words(entry: Path) -> list[str]:
+        return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", entry.name).casefold())
+
+    for names_of in (whole, words):
+        found = {
+            split: matches
+            for split, names in SPLIT_NAMES.items()
+            if (matches := [entry for entry in entries if set(names_of(entry)) & set(names)])
+        }
+        if "train" in found:
+            break
+    else:
+        return {}
+    for split, matches in found.items():
+        if len({re.sub(r"\d+", "", match.name) for match in matches}) > 1:  # but for shard numbers
+            both = " and ".join(match.name for match in matches)
+            raise UserError(
+                f"{matches[0].parent}: {both} could each be the {split} split. Move one away."
+            )
+    for entry in entries:
+        if len(both_splits := [split for split in found if entry in found[split]]) > 1:
+            raise UserError(f"{entry} could be {' or '.join(both_splits)}. Rename it.")
+    return found
+
+
+def entries_of(path: Path) -> list[Path]:
     if not path.exists():
         raise UserError(f"{path} doesn't exist. Check the path.")
-    entries = visible_entries(path) if path.is_dir() else []
-    found = {}
-    for split, names in SPLIT_NAMES.items():
-        matches = [e for e in entries if (e.name if e.is_dir() else e.stem).casefold() in names]
-        if len(matches) > 1:
-            both = " and ".join(match.name for match in matches)
-            raise UserError(f"{path}: {both} could each be the {split} split. Move one away.")
-        if matches:
-            found[split] = matches[0]
-        elif split == "train":
-            return {"train": path}
-    unused = [entry.name for entry in entries if entry not in found.values()]
-    if unused:
+    return visible_entries(path) if path.is_dir() else []
+
+
+def note_unused(path: Path, used: Iterable[Path]) -> None:
+    known = set(used)
+    if unused := [entry.name for entry in entries_of(path) if entry not in known]:
         note(f"{path}: not a split, so not read: {', '.join(unused)}")
-    return found
+
+
+def split_places(path: Path) -> dict[str, list[Path]]:
+    """Where each split lies. A file, or a folder with no `train` in it, is all training data."""
+    if found := named_splits(entries_of(path)):
+        note_unused(path, (place for places in found.values() for place in places))
+    elif path.is_dir() and not any(path.name.casefold() in n for n in SPLIT_NAMES.values()):
+        raise UserError(
+            f"{path} holds no file or folder called train. Name one file, or call the files "
+            "train, validation and test (with any extension)."
+        )
+    return found or {"train": [path]}
+
+
+def find_splits(path: Path) -> dict[str, Path]:
+    """For data that has one file or folder per split, or none."""
+    found = split_places(path) if named_splits(entries_of(path)) else {"train": [path]}
+    if any(len(places) > 1 for places in found.values()):
+        raise UserError(f"{path} holds a split in several parts. Put them in one folder.")
+    return {split: places[0] for split, places in found.items()}
 
 
 def files_of_split(path: Path) -> list[Path]:
@@ -78,12 +157,6 @@ def files_of_split(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     entries = visible_entries(path)
-    is_split = any(path.name.casefold() in names for names in SPLIT_NAMES.values())
-    if not is_split:
-        raise UserError(
-            f"{path} holds no file or folder called train. Name one file, or call the files "
-            "train, validation and test (with any extension)."
-        )
     if not entries:
         raise UserError(f"{path} is empty. Put the split's files in it, or remove it.")
     for entry in entries:
@@ -95,8 +168,8 @@ def files_of_split(path: Path) -> list[Path]:
 def read_splits(path: Path, read: Callable[[Path], list[Sample]]) -> dict[str, list[Sample]]:
     """The samples of each split that is there, with `read` called on each of its files."""
     return {
-        split: [sample for file in files_of_split(place) for sample in read(file)]
-        for split, place in find_splits(path).items()
+        split: [x for place in places for file in files_of_split(place) for x in read(file)]
+        for split, places in split_places(path).items()
     }
 
 
@@ -116,4 +189,5 @@ def complete(found: dict[str, list[Sample]], seed: int, limit: int | None) -> Sp
         splits[split], order = [train[i] for i in sorted(order[:size])], order[size:]
         note(f"no {split} split, so {size} of the training samples are held out for it")
     splits["train"] = [train[i] for i in sorted(order[:limit])]
-    return Splits(**splits)
+    spare = [train[i] for i in sorted(order[len(splits["train"]) :])]
+    return Splits(splits["train"], splits["validation"], splits["test"], spare)

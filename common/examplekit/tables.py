@@ -1,119 +1,160 @@
-"""Read named text columns from a delimited file, as people and spreadsheets save it.
-
-The csv module does the splitting, because pandas' parser can't say which line a row came from.
-"""
+"""Read named text columns from a delimited file or JSON Lines, as people and programs save them."""
 
 import csv
-import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from .errors import UserError, report_skipped, shorten
-from .text import read_text
+from .errors import UserError, note, report_skipped, shorten
+from .quoting import Row, split_rows
+from .text import is_json, json_values, numbered_lines, read_text
 
 DELIMITERS = "\t,;|"
 HEADER_WITHIN_LINES = 50
 
-Rows = list[tuple[int, list[str]]]  # the line that a row starts on, and its cells
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+Choices = Sequence[Sequence[str]]
+
+
+class MissingColumns(UserError):
+    """The file has none of the sets of columns that were asked for."""
+
+
+class Layout(NamedTuple):
+    names: Sequence[str]
+    wanted: list[int]  # their places in a row
+    delimiter: str
+    width: int
+    line: int = 1  # that the table starts on
+    offset: int = 0  # in the text
+    has_header: bool = False
 
 
 def read_columns(
-    path: Path, choices: Sequence[Sequence[str]], hint: str, encoding: str | None = None
+    path: Path, choices: Choices, hint: str, encoding: str | None = None
 ) -> pd.DataFrame:
     """The first set of columns in `choices` that the file has, as text, indexed by line number.
 
-    Rows that lack one of the cells are skipped and reported. `hint` says how to name other columns.
+    Numbers count from 1 in a file with no header. Rows that lack one of the cells are skipped and
+    reported. `hint` says how to name other columns.
     """
-    lines = read_text(path, encoding).split("\n")
-    start, delimiter, header, names = _find_header(path, lines, choices, hint)
-    wanted = [header.index(_key(name)) for name in names]
-    for name in names:
-        if header.count(_key(name)) > 1:
-            raise UserError(f"{path}:{start + 1}: two columns are called {name}. Rename one.")
-
-    named = max(column for column, name in enumerate(header) if name) + 1
-    table, problems = {}, []
-    for line, cells in _split(path, lines, start, delimiter, len(header))[1:]:
-        cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
-        values = [cells[column] for column in wanted]
-        if not any(cells):
-            continue
-        if any(cells[named:]):
-            problems.append(
-                f"{path}:{line}: {len(cells)} cells under a header of {named}. "
-                f"Put quotes around text that holds {delimiter!r}."
-            )
-        elif not all(values):
+    text, problems = read_text(path, encoding), list[str]()
+    if not text.strip():
+        raise UserError(f"{path} is empty. It needs a header line, and rows below it.")
+    read = _from_json if is_json(text, path) else _from_delimited
+    names, rows = read(path, text, choices, hint, problems)
+    lines, table = [], []
+    for line, values in rows:
+        if not all(values):
             problems.append(f"{path}:{line}: no text in column {names[values.index('')]}.")
-        elif [_key(value) for value in values] == [_key(name) for name in names]:
-            problems.append(f"{path}:{line}: the header again.")
         else:
-            table[line] = values
+            lines.append(line)
+            table.append(values)
     report_skipped(problems, "row")
     if not table:
-        raise UserError(f"{path} has no usable row below its header. Add some.")
-    return pd.DataFrame(list(table.values()), index=list(table), columns=list(names), dtype=object)
+        raise UserError(f"{path} has no usable row. Add some.")
+    return pd.DataFrame(table, index=lines, columns=list(names), dtype=object)
 
 
 def _key(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]+", "", name).casefold()
 
 
-def _find_header(
-    path: Path, lines: list[str], choices: Sequence[Sequence[str]], hint: str
-) -> tuple[int, str, list[str], Sequence[str]]:
-    """The header's index among `lines`, its delimiter, its cells as keys, and the names it has."""
-    for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
+def _missing(path: Path, choices: Choices, found: str, hint: str) -> MissingColumns:
+    wanted = ", or ".join(" and ".join(names) for names in choices[:2])
+    return MissingColumns(f"{path}: found no header with the columns {wanted}. {found} {hint}")
+
+
+def _from_json(
+    path: Path, text: str, choices: Choices, hint: str, problems: list[str]
+) -> tuple[Sequence[str], Iterator[Row]]:
+    def cells(value: Any) -> dict[str, str]:
+        """Those of an object inside count too, as in {"translation": {"en": ..., "hi": ...}}."""
+        own = value if isinstance(value, dict) else {}
+        parts = [*(part for part in own.values() if isinstance(part, dict)), own]
+        return {_key(k): v.strip() for part in parts for k, v in part.items() if isinstance(v, str)}
+
+    values = json_values(text, path, parse_int=str, parse_float=str)
+    records = [(line, cells(value)) for line, value in values]
+    keys = {key for _, record in records for key in record}
+    for names in choices:
+        if all(_key(name) in keys for name in names):
+            return names, ((n, [own.get(_key(name), "") for name in names]) for n, own in records)
+    raise _missing(path, choices, f"Its keys with text are {shorten(sorted(keys), 200)}.", hint)
+
+
+def _from_delimited(
+    path: Path, text: str, choices: Choices, hint: str, problems: list[str]
+) -> tuple[Sequence[str], Iterator[Row]]:
+    layout = _find_header(path, text, choices, problems) or _by_number(path, text, choices, hint)
+    delimiter, width = layout.delimiter, layout.width
+    rows = list(split_rows(path, text[layout.offset :], layout.line, delimiter, width))
+    header = rows.pop(0)[1] if layout.has_header else []
+    named = max((n for n, name in enumerate(header, 1) if name.strip()), default=width)
+    # R writes each row's name first, and no header for it.
+    if header and all(len(cells) == width + 1 for _, cells in rows) and any(c[-1] for _, c in rows):
+        is_from_r = text.startswith('"', layout.offset) or all(c[0].isdigit() for _, c in rows)
+        rows = [(line, cells[is_from_r:]) for line, cells in rows]
+
+    def usable() -> Iterator[Row]:
+        for line, cells in rows:
+            values = [cells[n].strip() if n < len(cells) else "" for n in layout.wanted]
+            if "".join(cells[named:]).strip() and (header or delimiter != "\t"):
+                problems.append(
+                    f"{path}:{line}: {len(cells)} cells in a table of {named}. "
+                    f"Put quotes around text that holds {delimiter!r}."
+                )
+            elif header and list(map(_key, values)) == list(map(_key, layout.names)):
+                problems.append(f"{path}:{line}: the header again.")
+            else:
+                yield line, values
+
+    return layout.names, usable()
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+
+
+def _find_header(path: Path, text: str, choices: Choices, problems: list[str]) -> Layout | None:
+    offset, above = 0, list[tuple[int, str]]()
+    for number, line in islice(numbered_lines(text), HEADER_WITHIN_LINES):
         for delimiter in DELIMITERS:
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            header = [_key(cell) for cell in cells]
+            header = [_key(cell) for cell in _cells(line, delimiter)]
             for names in choices:
-                if all(_key(name) in header for name in names):
-                    return index, delimiter, header, names
-    first = next((line for line in lines if line.strip()), None)
-    if first is None:
-        raise UserError(f"{path} is empty. It needs a header line, and rows below it.")
-    wanted = ", or ".join(" and ".join(names) for names in choices)
-    raise UserError(
-        f"{path}: found no header with the columns {wanted}. The file starts with "
-        f"{shorten(first, 200)}. {hint}"
-    )
+                is_data = above and all(name.isdecimal() for name in names)
+                if is_data or not all(_key(name) in header for name in names):
+                    continue
+                for name in names:
+                    if header.count(_key(name)) > 1:
+                        raise UserError(
+                            f"{path}:{number}: two columns are called {name}. Rename one."
+                        )
+                problems += [
+                    f"{path}:{n}: above the header."
+                    for n, row in above
+                    if sum(map(bool, _cells(row, delimiter))) >= len(names) and row[0] != "#"
+                ]
+                wanted = [header.index(_key(name)) for name in names]
+                return Layout(names, wanted, delimiter, len(header), number, offset, True)
+        offset += len(line)
+        is_title = not above and line.endswith("\n\n")  # set off by an empty line
+        above += [(number, line)] if line.strip() and not is_title else []
+    return None
 
 
-def _split(path: Path, lines: list[str], start: int, delimiter: str, width: int) -> Rows:
-    """The header and the rows below it. Quotes are read as quoting only where they are that."""
-    literal = [(n, text.split(delimiter)) for n, text in enumerate(lines[start:], start + 1)]
-    literal = [row for row in literal if "".join(row[1]).strip()]
-    header_is_quoted = '"' in lines[start]
-
-    quoted: Rows = []
-    text = re.sub(r'(?<=") +$', "", "\n".join(lines[start:]), flags=re.MULTILINE)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                quoted.append((line, cells))
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        if not header_is_quoted and (delimiter == "\t" or not _misfits(literal, width)):
-            return literal
-        raise UserError(
-            f"{path}:{line}: can't split this row ({error}). Close its quote, double the quotes "
-            "inside quoted text, and keep cells under 131,072 characters."
-        ) from None
-    if delimiter != "\t" or header_is_quoted or _misfits(quoted, width) < _misfits(literal, width):
-        return quoted
-
-    # In TSV a quote is usually text. It is quoting only if a writer evidently put it there.
-    with_quotes = [cell.strip() for _, cells in literal for cell in cells if '"' in cell]
-    by_writer = all(map(_QUOTED.fullmatch, with_quotes)) and any('""' in c for c in with_quotes)
-    return quoted if by_writer else literal
-
-
-def _misfits(rows: Rows, width: int) -> int:
-    return sum(len(cells) != width for _, cells in rows)
+def _by_number(path: Path, text: str, choices: Choices, hint: str) -> Layout:
+    filled = (line.rstrip("\n") for _, line in numbered_lines(text) if line.strip())
+    lines, names = list(islice(filled, HEADER_WITHIN_LINES)), choices[0]
+    if not all(name.isdecimal() and int(name) for name in names):
+        hint += " With no header, give their numbers, from 1."
+        raise _missing(path, choices, f"The file starts with {shorten(lines[0], 200)}.", hint)
+    for delimiter in DELIMITERS:
+        widths = sorted(len(_cells(line, delimiter)) for line in lines)
+        if (usual := widths[len(widths) // 2]) >= max(map(int, names)):
+            note(f"{path}: the columns go by number, so the first line is data too")
+            return Layout(names, [int(name) - 1 for name in names], delimiter, usual)
+    raise UserError(f"{path}: its rows have no column {max(names, key=int)}. Count from 1.")

@@ -9,7 +9,14 @@ from .errors import note
 
 
 class Tracker:
-    def __init__(self, enabled: bool, example: str, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        enabled: bool,
+        example: str,
+        folder: Path,
+        config: dict[str, Any],
+        run_id: str | None = None,
+    ) -> None:
         self.folder = folder
         self.run: Any = None
         if enabled:
@@ -23,6 +30,9 @@ class Tracker:
                     name=folder.resolve().name,
                     dir=str(folder),
                     config=config,
+                    id=run_id,  # saved in the checkpoint, so that --resume goes on in one run
+                    resume="allow",
+                    allow_val_change=True,  # as of --epochs
                 )
 
     def log(self, values: dict[str, Any], step: int) -> None:

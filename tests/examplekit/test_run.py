@@ -1,15 +1,24 @@
 """Run folders and resuming, through the quickest example."""
 
+import errno
+import math
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from examplekit import run_folder
+from examplekit import ranks, run_folder
+from examplekit.args import TrainArgs
+from examplekit.batching import batch_sampler
 from examplekit.errors import UserError
 from seq2seq_translation import predict as translate
-from sparse_tuples import predict
+from sparse_tuples import predict, records
 from sparse_tuples.fixed import main
 from tests.helpers import ROOT, checkpoint_of, flags, losses_of
 
@@ -130,3 +139,98 @@ def test_a_checkpoint_that_cannot_be_used_says_why(run):
     torch.save(content | {"code": shutil.Error()}, path)  # only full unpickling would load it
     with pytest.raises(UserError, match="isn't from this project"):
         predict.main(command)
+
+
+@pytest.mark.parametrize("switch", ["--plain", "--no-bucket"])
+def test_a_switch_may_be_given_again_or_left_out_on_resuming(tmp_path, switch):
+    main(command := flags(*QUICK, switch, "--epochs", 1, "--out", tmp_path))
+    main([*command, "--resume", "--epochs", "2"])
+    main(flags("--out", tmp_path, "--resume", "--epochs", 3))
+    assert len(losses_of(tmp_path)) == 3
+
+
+def test_the_last_bit_of_a_logarithm_does_not_stop_a_resume(tmp_path, monkeypatch):
+    (data := tmp_path / "a.svm").write_text("".join(f"{n} 1:{n + 1} 2:3\n" for n in range(9)))
+    main(flags("--data", data, "--epochs", 1, "--out", tmp_path))
+    entropy = records.entropy
+    monkeypatch.setattr(records, "entropy", lambda weights: math.nextafter(entropy(weights), 9))
+    main(flags("--out", tmp_path, "--resume", "--epochs", 2))
+    assert len(losses_of(tmp_path)) == 2
+
+
+def test_resuming_without_a_checkpoint_neither_guesses_the_data_nor_overwrites(tmp_path):
+    with pytest.raises(UserError, match="no saved flags"):
+        main(flags("--out", tmp_path, "--resume", "--epochs", 1))
+    (tmp_path / "history.csv").write_text("mine")
+    with pytest.raises(UserError, match=r"holds history\.csv, but no checkpoint"):
+        main(flags(*QUICK, "--out", tmp_path, "--resume"))
+    assert (tmp_path / "history.csv").read_text() == "mine"
+
+
+def fail_to_replace(monkeypatch, name, error):
+    def replace(partial, target, original=Path.replace):
+        if target.name == name:
+            raise error
+        original(partial, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+
+
+@pytest.mark.parametrize("way", ["--overwrite", "--resume"])
+def test_a_full_disk_is_named_and_costs_no_finished_run(run, monkeypatch, way):
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    fail_to_replace(monkeypatch, "checkpoint.pt", OSError(errno.ENOSPC, "No space left"))
+    with pytest.raises(UserError, match=r"checkpoint\.pt can't be written \(No space left"):
+        main(flags(*QUICK, "--out", run, way))
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["history.csv", "curves.png"])
+def test_a_file_that_is_open_in_another_program_does_not_end_the_run(tmp_path, monkeypatch, name):
+    fail_to_replace(monkeypatch, name, PermissionError(errno.EACCES, "Access is denied"))
+    main(flags(*QUICK, "--epochs", 2, "--out", tmp_path))
+    assert {path.name for path in tmp_path.iterdir()} == set(run_folder.RUN_FILES) - {name}
+
+
+@pytest.mark.parametrize("content", [{"version": 1}, {"version": "1.0"}, {"version": 7}, [1]])
+def test_a_foreign_checkpoint_is_called_that(tmp_path, content):
+    torch.save(content, tmp_path / "checkpoint.pt")
+    with pytest.raises(UserError, match="isn't from this project"):
+        main(flags("--out", tmp_path, "--resume"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")
+def test_a_second_run_is_refused_and_ctrl_c_with_workers_is_one_line(tmp_path):
+    options = flags(*QUICK, "--epochs", 9999, "--num-workers", 2, "--out", tmp_path)
+    argv = [sys.executable, "-m", "sparse_tuples.fixed", *options]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, start_new_session=True) as first:
+        try:
+            while not (tmp_path / "history.csv").exists():
+                assert first.poll() is None
+                time.sleep(0.01)
+            for way in ("--resume", "--overwrite"):
+                with pytest.raises(UserError, match="Another run is writing"):
+                    main([*options, way])
+        finally:
+            os.killpg(first.pid, signal.SIGINT)
+        messages = first.communicate(timeout=60)[1]
+    assert (first.returncode, messages.splitlines()[-1]) == (130, "stopped"), messages[-2000:]
+    assert "Traceback" not in messages
+    main(flags("--out", tmp_path, "--resume", "--epochs", len(losses_of(tmp_path)) + 2))
+
+
+@pytest.mark.parametrize("no_bucket", [False, True])
+@pytest.mark.parametrize(("usual", "huge"), [((32, 30), (3000, 4000)), ((12, 14), (990, 990))])
+def test_an_outlier_gets_a_batch_of_its_own(usual, huge, no_bucket):
+    batches = list(batch_sampler(TrainArgs(no_bucket=no_bucket), [huge] + [usual] * 80, True, sum))
+    assert [0] in batches
+    assert sorted(map(len, batches))[-2:] == [32, 32]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", "mps"])
+def test_more_processes_than_devices_are_refused(monkeypatch, device):
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    with pytest.raises(UserError, match="--nproc-per-node, or use --device cpu"):
+        ranks.join(torch.device(device))

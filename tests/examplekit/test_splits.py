@@ -47,3 +47,26 @@ def test_a_limit_samples_at_random_and_leaves_the_other_splits_alone():
 def test_too_few_samples_are_refused():
     with pytest.raises(UserError, match="at least 3"):
         complete({"train": [1, 2]}, 0, None)
+
+
+def test_a_splits_name_may_be_part_of_a_files_and_shards_are_joined(tmp_path):
+    shards = ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"]
+    found = read(tmp_path, *shards, "dev.en-hi.jsonl", "myTest.csv", "constraints.txt")
+    assert found == {"train": shards, "validation": ["dev.en-hi.jsonl"], "test": ["myTest.csv"]}
+    assert read(tmp_path, "train.csv") == {"train": ["train.csv"]}  # an exact name comes first
+
+
+def test_splits_stay_as_they_were_when_a_test_sample_goes():
+    before = complete({"train": list(range(100))}, 0, 50)
+
+    def without(sample):
+        after = complete({"train": [n for n in range(100) if n != sample]}, 0, 50)
+        return after.as_before(before.digests())
+
+    after = without(before.test[0])
+    assert (after.train, after.validation, after.test) == (
+        before.train,
+        before.validation,
+        before.test[1:],
+    )
+    assert without(before.train[0]).digests()["train"] != before.digests()["train"]

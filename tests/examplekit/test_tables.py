@@ -1,5 +1,7 @@
 import csv
+import gzip
 import io
+import json
 
 import pytest
 from hypothesis import given
@@ -22,7 +24,17 @@ def read(folder, content, encoding=None):
     "content",
     [
         CLEAN,
-        *(CLEAN.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        CLEAN.encode("utf-8-sig"),
+        '"English"\t"Hinglish"\n'
+        + "".join(f'"{n}"\t"{a}"\t"{b}"\n' for n, (a, b) in enumerate(ROWS)),
+        "English,Hinglish\n" + "".join(f"{n},{a},{b}\n" for n, (a, b) in enumerate(ROWS)),
+        "".join(json.dumps({"english": a, "Hinglish": b}) + "\n" for a, b in ROWS).replace(
+            '"1.50"', "1.50"
+        ),
+        json.dumps(
+            [{"id": 1, "translation": {"English": a, "Hinglish": b}} for a, b in ROWS], indent=1
+        ),
+        pytest.param(CLEAN + "\n" * 10**7, id="blank lines"),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n,\n", ",\n", "  \n")),
         *(CLEAN.replace(",", delimiter) for delimiter in (";", "\t", "|", ", ")),
         'My "English" list, 2024\n\n' + CLEAN,
@@ -51,6 +63,7 @@ def test_quotes_in_tsv_text_stay_text(tmp_path, rows):
 
 cells = st.text('ab ,;\t\n"', min_size=1, max_size=6).map(lambda text: f"x{text}y")
 cells = cells.filter(lambda text: '" ' not in text)  # spaces after a line's last quote are dropped
+cells = cells.filter(lambda text: not {"\t", "\n"} <= set(text))  # which can be two stray quotes
 
 
 @given(
@@ -95,7 +108,7 @@ def test_excels_ansi_is_read_with_a_note_and_others_by_flag(tmp_path, capsys):
         ("a,b\n1,2\n", "no header with the columns English and Hinglish.*'a,b'.*Hint"),
         ("English,Hinglish,english\n1,2,3\n", "csv:1: two columns"),
         ('English,Hinglish\na,b\n"open, never closed,c\nd,e\n', "csv:3: can't split"),
-        (CLEAN.encode() + b"\xff,a\n", "csv:5: these bytes aren't utf-8"),
+        (CLEAN.encode() + b"\x81,a\n", "csv:5: these bytes aren't utf-8"),
         (CLEAN + "a\0,b\n", "csv:5: holds a NUL"),
         (b"PK\x03\x04", "workbook"),
     ],
@@ -103,3 +116,66 @@ def test_excels_ansi_is_read_with_a_note_and_others_by_flag(tmp_path, capsys):
 def test_a_file_that_cannot_be_read_says_why(tmp_path, content, words):
     with pytest.raises(UserError, match=words):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("codec", ["utf-16", "utf-16-be", "utf-16-le", "utf-32"])
+def test_any_encoding_but_utf8_is_named(tmp_path, capsys, codec):
+    assert read(tmp_path, CLEAN.encode(codec)) == ROWS
+    assert f"pairs.csv: not UTF-8, so read as {codec}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["«CAFÉ»", "€5 ± 2 °C ½", "“ÀÉÎÕÜ”…™", "ñ¿¡"])
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_symbols_are_no_sign_of_another_encoding(tmp_path, text, codec):
+    assert read(tmp_path, f"English,Hinglish\r\nsay {text},{text}\r\n".encode(codec)) == [
+        [f"say {text}", text]
+    ]
+
+
+@pytest.mark.parametrize("emoji", ["👍🏽", "🇮🇳🇮🇳", "❤️🔥"])
+def test_utf8_full_of_emoji_stays_utf8(tmp_path, capsys, emoji):
+    assert read(tmp_path, "English,Hinglish\n" + f"{emoji},x{emoji}\n" * 3)[2] == [
+        emoji,
+        f"x{emoji}",
+    ]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_stray_byte_in_utf8_gets_a_note(tmp_path, capsys):
+    read(tmp_path, "English,Hinglish\ncafé,x\n".encode() + b"\xff,a\n")
+    assert "pairs.csv: not UTF-8, so read as cp1252" in capsys.readouterr().err
+
+
+def test_two_stray_quotes_swallow_no_rows(tmp_path, capsys):
+    text = 'English\tHinglish\n"I go\tchala\nb\tc\nno target\nand back"\twapas\n'
+    assert read(tmp_path, text) == [['"I go', "chala"], ["b", "c"], ['and back"', "wapas"]]
+    assert "csv:4: no text" in capsys.readouterr().err
+    assert len(read(tmp_path, text.replace("\t", ","))) == 1  # in CSV they are quoting
+    assert "join several lines into one row" in capsys.readouterr().err
+
+
+def test_excels_quotes_in_tsv_go_and_doubtful_ones_get_a_note(tmp_path, capsys):
+    assert read(tmp_path, 'English\tHinglish\r\n"Hi, you"\tx\r\n') == [["Hi, you", "x"]]
+    assert capsys.readouterr().err == ""
+    assert read(tmp_path, 'English\tHinglish\n"Hi"\tx\n') == [['"Hi"', "x"]]
+    assert "csv:2: the quotes in '\"Hi\"' are kept as text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_without_a_header_columns_go_by_number(tmp_path, delimiter):
+    rows = [["Sit.", "Baitho."], ["1", "2"], ["Go.", "Jao."]]
+    path = tmp_path / "pairs.txt.gz"
+    text = "".join(delimiter.join([*row, "credit"]) + "\n" for row in rows)
+    path.write_bytes(gzip.compress(text.encode()))
+    assert read_columns(path, [("1", "2")], "").to_numpy().tolist() == rows
+    with pytest.raises(UserError, match="give their numbers, from 1"):
+        read_columns(path, [("English", "Hinglish")], "")
+    with pytest.raises(UserError, match="no column 4"):
+        read_columns(path, [("1", "4")], "")
+
+
+def test_rows_above_the_header_and_records_without_a_key_are_counted(tmp_path, capsys):
+    assert read(tmp_path, "go,jao\n" + CLEAN) == ROWS
+    assert "csv:1: above the header" in capsys.readouterr().err
+    assert read(tmp_path, '{"English": "a", "Hinglish": "b"}\n{"English": "c"}\n7') == [["a", "b"]]
+    assert "2 unusable rows" in capsys.readouterr().err

@@ -77,3 +77,11 @@ def test_the_calls_fit_the_real_signatures(wandb, tmp_path):
         trap.setblocking(False)
         with pytest.raises(BlockingIOError):  # nobody called
             trap.accept()
+
+
+def test_resuming_goes_on_in_the_same_wandb_run(wandb, tmp_path):
+    for options in (["a"], ["a", "--resume", "--epochs", 3], ["b"]):
+        main(flags(*QUICK, "--wandb", "--out", tmp_path / options[0], *options[1:]))
+    first, resumed, other = (call.kwargs for call in wandb.init.call_args_list)
+    assert first["id"] == resumed["id"] != other["id"]
+    assert resumed["resume"] == "allow"

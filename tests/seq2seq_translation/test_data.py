@@ -141,3 +141,8 @@ def test_hinglish_top_is_read_whole_and_has_the_known_baseline(real_data):
     assert ('play " Halo " by beyonce', "beyonce ka Halo play karo") in splits.validation
     scores, _ = closing_scores([""] * 6513, splits)
     assert scores["baseline"] == pytest.approx({"chrf": 36.7, "bleu": 7.7}, abs=0.06)
+
+
+def test_a_byte_that_is_not_utf8_in_a_sentence_is_refused():
+    with pytest.raises(UserError, match="sentence 2: this text isn't valid UTF-8"):
+        predict.read_sentences(predict.Args(run=None, inputs=("ok", "caf\udce9")))

@@ -1,4 +1,7 @@
+import bz2
+import gzip
 import json
+import lzma
 import math
 
 import numpy as np
@@ -145,3 +148,19 @@ def test_tables_give_the_same_tuple_and_name_a_bad_row(tmp_path, name):
     write(pyarrow.table({"ids": [[1]]}), tmp_path / name)
     with pytest.raises(UserError, match="one column called weights"):
         read_records(tmp_path / name, ReaderArgs())
+
+
+@pytest.mark.parametrize("name", ["a9a.t", "a.txt", "a.t.bz2", "a.svm.gz", "a.xz"])
+def test_svmlight_is_known_by_its_content_and_may_be_compressed(tmp_path, name):
+    pack = {"bz2": bz2.compress, "gz": gzip.compress, "xz": lzma.compress}
+    (tmp_path / name).write_bytes(
+        pack.get(name.split(".")[-1], bytes)(b"\n" * 10**7 + b"1\n-1 3:1\n")
+    )
+    records = read_records(tmp_path / name, ReaderArgs())["train"]
+    assert [(features[2], *target) for features, target in records] == [([], 1), ([3], -1)]
+
+
+def test_an_archive_that_is_cut_short_is_named(tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"1 3:1\n")[:-5])
+    with pytest.raises(UserError, match=r"a\.gz can't be unpacked"):
+        read_records(tmp_path / "a.gz", ReaderArgs())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from collatekit import BucketBatchSampler
+from examplekit.errors import UserError
 from tests.helpers import EXAMPLES, checkpoint_of, losses_of
 
 from .record import SAMPLERS, fill, output_of, write_data
@@ -56,3 +57,20 @@ def test_a_stored_sampler_state_yields_the_rest_of_its_epoch(release, name):
     sampler = BucketBatchSampler(**SAMPLERS[name])
     sampler.load_state_dict(record["state"])
     assert list(sampler) == record["rest"] != []
+
+
+def test_a_stored_sparse_run_whose_hash_differs_resumes_if_its_counts_match(
+    release, tmp_path, capsys
+):
+    stored_run(release, "sparse_tuples", tmp_path)
+    data, _ = write_data("sparse_tuples", tmp_path)
+    torch.save(
+        before := checkpoint_of(tmp_path) | {"data": "from another CPU"}, tmp_path / "checkpoint.pt"
+    )
+    resume = "sparse_tuples.fixed", "--data", data, "--out", tmp_path, "--resume", "--epochs", 2
+    output_of(*resume)
+    assert "Its counts match" in capsys.readouterr().err
+    torch.save(before, tmp_path / "checkpoint.pt")
+    data.write_text(data.read_text() + "\n1 1:1")
+    with pytest.raises(UserError, match="data differs"):
+        output_of(*resume)

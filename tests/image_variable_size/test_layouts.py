@@ -1,0 +1,178 @@
+"""Image data sets as people have them."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from examplekit.errors import UserError
+from image_variable_size import fixed, predict
+from image_variable_size.data import ImageDataset
+from image_variable_size.readers import ReaderArgs, read_images
+from tests.helpers import checkpoint_of, flags, metrics_of
+
+from .test_data import header, save
+
+TABLE = b"file_name,label\n1.png,a\n2.png,b\n"
+AB, A = ["a", "b"], ["a"]
+
+
+def make(folder, names, tables=()):
+    for name in names.split():
+        save(folder / name, np.ones((2, 2)) if name.endswith(".npy") else None)
+    for name in tables:
+        save(folder / name, tables[name])
+
+
+def labels_in(path, **options):
+    found = read_images(path, ReaderArgs(**options))
+    return {split: [image.label for image in images] for split, images in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("names", "tables", "expected", "words"),
+    [
+        ("1.png 2.png", {"labels.csv": TABLE}, {"train": AB}, ""),
+        ("x/1.npy x/2.npy", {"info.csv": b"ID;Class\r\n1;a\r\n2;b"}, {"train": AB}, ""),
+        (
+            "x/1.png x/2.png",
+            {"l.tsv": b"path\tlabel\nC:\\x\\1.png\ta\n./x/2.png\tb"},
+            {"train": AB},
+            "",
+        ),
+        ("train/1.png train/2.png", {"train.csv": TABLE}, {"train": AB}, ""),
+        ("train/1.png train/2.png", {"train/metadata.csv": TABLE}, {"train": AB}, ""),
+        ("train/a/1.png train/b/2.png", {"train.csv": b"x,y"}, {"train": AB}, "folders' names"),
+        (
+            "train_images/1.png train_images/2.png test_images/1.png",
+            {"train.csv": TABLE, "test.csv": b"file_name\n1.png", "sample_submission.csv": TABLE},
+            {"train": AB},
+            "the test images have no labels",
+        ),
+        (
+            "images/1.png images/2.png images/3.png",
+            {"train.csv": TABLE, "test.csv": b"image,label\n3.png,a"},
+            {"train": AB, "test": A},
+            "",
+        ),
+        ("train/a/1.png train/b/2.png test/1.png", {}, {"train": AB}, "have no labels"),
+        (
+            "seg_train/seg_train/a/1.png seg_train/seg_train/b/1.png seg_test/a/1.png pred/1.png",
+            {},
+            {"train": AB, "test": A},
+            "not read: pred",
+        ),
+        ("bus/1.png car/1.png train/1.png", {}, {"train": ["bus", "car", "train"]}, ""),
+        (
+            "cat/1.png test_tube/1.png toy_train/1.png",
+            {},
+            {"train": ["cat", "test_tube", "toy_train"]},
+            "",
+        ),
+        ("1.png 3.png", {"labels.csv": TABLE + b"1.png,c"}, {"train": A}, "2 unusable rows"),
+        ("1.png 2.png 3.png", {"labels.csv": TABLE}, {"train": AB}, "3.png: is in no class's"),
+    ],
+)
+def test_a_layout_is_read(tmp_path, capsys, names, tables, expected, words):
+    make(tmp_path, names, tables)
+    assert labels_in(tmp_path) == expected
+    notes = capsys.readouterr().err
+    assert words in notes if words else notes == ""
+
+
+def test_a_table_and_its_columns_can_be_named(tmp_path):
+    make(tmp_path, "part1/1.png part2/2.png", {"truth.csv": b"scan,dx\n1,a\n2,b"})
+    with pytest.raises(UserError, match="--file-column"):
+        labels_in(tmp_path / "truth.csv")
+    assert labels_in(tmp_path / "truth.csv", file_column="scan", label_column="dx") == {"train": AB}
+
+
+def test_split_folders_without_labels_are_not_taken_for_classes(tmp_path):
+    make(tmp_path, "train/1.png test/1.png")
+    with pytest.raises(UserError, match="no usable image for train"):
+        labels_in(tmp_path)
+
+
+def write_arrays(folder, value=0):
+    for n in range(20):
+        save(folder / f"{n % 2}/{n}.npy", np.full((3, 4 + n % 3, 6), n % 2 + value, np.float32))
+    return flags("--data", folder, "--epochs", 1, "--out", folder.parent / "run")
+
+
+def test_channels_first_arrays_get_a_note_and_a_flag_that_predict_follows(tmp_path, capsys):
+    options = write_arrays(tmp_path / "data")
+    labels_in(tmp_path / "data")
+    assert "--channels-first" in capsys.readouterr().err
+    fixed.main([*options, "--channels-first"])
+    assert "classes: 0, 1\n" in capsys.readouterr().out
+    assert checkpoint_of(tmp_path / "run")["setup"]["channels"] == 3
+    predict.main(flags("--run", tmp_path / "run", tmp_path / "data/0/0.npy"))
+    assert capsys.readouterr().out in ("0\n", "1\n")
+
+
+def test_new_values_in_the_same_files_are_other_data(tmp_path):
+    fixed.main(write_arrays(tmp_path / "data"))
+    with pytest.raises(UserError, match="data differs"):
+        fixed.main([*write_arrays(tmp_path / "data", value=5), "--resume"])
+
+
+@pytest.mark.parametrize("mend", ["remove", "replace"])
+def test_a_run_that_a_damaged_test_image_stopped_can_be_finished(tmp_path, mend):
+    for n in range(30):
+        save(tmp_path / f"data/{n % 2}/{n}.ppm")
+    options = flags("--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path / "run")
+    damaged = fixed.load_splits(fixed.Args(data=options[1])).test[0].path
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    with pytest.raises(UserError, match="Replace it, or remove it"):
+        fixed.main(options)
+    damaged.unlink() if mend == "remove" else save(damaged)
+    fixed.main([*options, "--resume"])
+    counts = {"train": 24, "validation": 3, "test": 3 - (mend == "remove")}
+    assert metrics_of(tmp_path / "run")["samples"] == counts
+
+
+def chunk(kind, content):
+    body = kind + content
+    return struct.pack(">I", len(content)) + body + struct.pack(">I", zlib.crc32(body))
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.png"])
+def test_a_grey_tiff_and_a_png_whose_tag_comes_late_are_turned(tmp_path, name):
+    exif, grey = Image.Exif(), Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3))
+    exif[0x0112] = 6
+    path = save(tmp_path / name, grey, **({"exif": exif} if name == "a.tif" else {}))
+    if name == "a.png":
+        raw = path.read_bytes()
+        path.write_bytes(raw[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + raw[-12:])
+    assert header(path).shape == (3, 3, 2)
+    assert (header(path).load()[..., 0].T * 255).round().tolist() == [[3, 0], [4, 1], [5, 2]]
+
+
+def test_depths_that_are_cut_or_not_scaled_get_a_note(tmp_path, capsys):
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+    png = (
+        b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(bytes(7))) + chunk(b"IEND", b"")
+    )
+    save(tmp_path / "a/colour.png", png)
+    for name, dtype in {"float": np.float32, "int": np.int32, "plain": np.uint16}.items():
+        save(tmp_path / f"b/{name}.tif", Image.fromarray(np.full((2, 2), 300, dtype)))
+    labels_in(tmp_path)
+    first, second = capsys.readouterr().err.splitlines()
+    assert "colour.png: has 16 bits in colour, of which 8 are read" in first
+    assert "float.tif and 1 more: holds floats or signed integers" in second
+
+
+def test_shrunk_images_in_a_worker_hold_no_file_descriptors(tmp_path):
+    resource = pytest.importorskip("resource")
+    image = header(save(tmp_path / "a.png", Image.new("RGB", (120, 120))), max_side=100)
+
+    def allow_few_files(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+
+    dataset = ImageDataset([image] * 256, ["label"])
+    assert list(
+        DataLoader(dataset, 256, num_workers=1, collate_fn=len, worker_init_fn=allow_few_files)
+    ) == [256]
