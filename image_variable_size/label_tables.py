@@ -1,5 +1,6 @@
 """Images whose labels stand in a table of file names."""
 
+import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
@@ -36,14 +37,14 @@ def read_labels(
     # A row may give any end of a file's path, with or without the extension.
     by_end: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for file in files:
-        for parts in {file.absolute().parts, file.absolute().with_suffix("").parts}:
+        for parts in {_parts(file.absolute()), _parts(file.absolute().with_suffix(""))}:
             for start in range(len(parts)):
                 by_end[parts[start:]].append(file)
-    whole = {file.relative_to(folder).parts: [file] for file in files}
+    whole = {_parts(file.relative_to(folder)): [file] for file in files}
 
     found, problems = dict[Path, str](), []
     for line, name, label in rows.itertuples():
-        parts = Path(name.replace("\\", "/")).parts
+        parts = _parts(name)
         longer = (whole[parts[n:]] for n in range(len(parts)) if parts[n:] in whole)
         matches = whole.get(parts) or by_end.get(parts) or next(longer, [])  # or from elsewhere
         if len(matches) != 1:
@@ -54,3 +55,8 @@ def read_labels(
             found[matches[0]] = label
     report_skipped(problems, "row")
     return {file: found[file] for file in files if file in found}
+
+
+def _parts(path: Path | str) -> tuple[str, ...]:
+    """The same from Windows, and from a Mac, which stores an accent apart from its letter."""
+    return Path(unicodedata.normalize("NFKC", str(path)).replace("\\", "/")).parts

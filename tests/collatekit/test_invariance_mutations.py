@@ -201,7 +201,7 @@ def test_what_was_not_compared_is_named():
 
     report = check_invariance(Tagger().eval(), make_samples(), COLLATE, forward=forward)
     assert report.ok
-    assert "Not checked: output['cache'], a SimpleNamespace; training mode" in str(report)
+    assert "Not checked: output['cache'] (SimpleNamespace); training mode" in str(report)
     quick = check("gradient only", gradients=False)
     assert (quick.ok, quick.unseen) == (True, ("gradients",))
     assert check("conv reads padding", gradients=False).layer == "conv"

@@ -43,6 +43,12 @@ def labels_in(path, **options):
             {"train": AB},
             "",
         ),
+        (
+            "e\u0301.png 2.png",
+            {"labels.csv": TABLE.replace(b"1", "é".encode())},
+            {"train": AB[::-1]},
+            "",
+        ),
         ("train/1.png train/2.png", {"train.csv": TABLE}, {"train": AB}, ""),
         ("train/1.png train/2.png", {"train/metadata.csv": TABLE}, {"train": AB}, ""),
         ("train/a/1.png train/b/2.png", {"train.csv": b"x,y"}, {"train": AB}, "folders' names"),

@@ -62,7 +62,8 @@ def test_a_stored_sampler_state_yields_the_rest_of_its_epoch(release, name):
 def test_a_stored_sparse_run_whose_hash_differs_resumes_if_its_counts_match(
     release, tmp_path, capsys
 ):
-    stored_run(release, "sparse_tuples", tmp_path)
+    if stored_run(release, "sparse_tuples", tmp_path) and checkpoint_of(tmp_path)["version"] > 1:
+        pytest.skip("only version 1 hashes the last bit")
     data, _ = write_data("sparse_tuples", tmp_path)
     torch.save(
         before := checkpoint_of(tmp_path) | {"data": "from another CPU"}, tmp_path / "checkpoint.pt"

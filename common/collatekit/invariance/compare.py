@@ -27,7 +27,7 @@ class Comparison:
     output_error: float = 0.0
     gradient_error: float = 0.0
     compared: int = 0  # parts of the output
-    unsplit: int = 0  # tensors that have no part per sample, such as a mean loss
+    unsplit: int = 0  # tensors that have no part per sample, and are no scalars
     unseen: list[str] = field(default_factory=list)
     nan_alone: str = ""  # what is NaN without any batch mate
     crosses: bool = False  # a scalar is no sum or weighted mean of the samples' own
@@ -123,7 +123,7 @@ class Comparer:
             return error if error > self.tolerance else difference(ours, theirs, finest=finest)
 
         pairs, result.unseen = pairing.pairs, pairing.unseen
-        result.compared, result.unsplit = len(pairs), pairing.unsplit + len(pairing.scalars)
+        result.compared, result.unsplit = len(pairs), pairing.unsplit
         for ours, theirs in pairs:
             if theirs.isnan().any() or (theirs.numel() > 0 and not theirs.isfinite().any()):
                 result.nan_alone = "output"

@@ -60,7 +60,7 @@ class Pairing:
         elif batched is not None and not isinstance(batched, str):
             parts, own = _parts(batched), list(map(_parts, alone))
             if not _is_transparent(batched):
-                self.unseen.append(f"{_name(path)}, a {type(batched).__name__}")
+                self.unseen.append(f"{_name(path)} ({type(batched).__name__})")
             for key in parts:
                 if all(key in theirs for theirs in own):
                     self._walk(parts[key], [theirs[key] for theirs in own], (*path, key))
