@@ -23,8 +23,9 @@ def split_rows(path: Path, text: str, first_line: int, delimiter: str, width: in
 
     def lines() -> Iterator[str]:
         for number, line in numbered_lines(text, first_line):
-            starts.append(number)
-            yield line
+            if starts or not line.isspace():  # inside a quoted cell, blank lines are text
+                starts.append(number)
+                yield line
 
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:

@@ -116,7 +116,8 @@ def _from_delimited(
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+    first = line[:100_000].partition("\n")[0]
+    return next(csv.reader([first], delimiter=delimiter, skipinitialspace=True))
 
 
 def _find_header(path: Path, text: str, choices: Choices, problems: list[str]) -> Layout | None:

@@ -65,8 +65,8 @@ def decode_text(raw: bytes, path: Path | str, encoding: str | None = None) -> st
 
 
 def numbered_lines(text: str, first: int = 1) -> Iterator[tuple[int, str]]:
-    """Each line with its end, and with the empty lines after it, of which there may be millions."""
-    for match in re.finditer(r"[^\n]+\n*|\n+", text):
+    """Each line with its end. Blank lines, of which there may be millions, come in one piece."""
+    for match in re.finditer(r"\s*\n|[^\n]+\n*", text):
         yield first, match[0]
         first += match[0].count("\n")
 

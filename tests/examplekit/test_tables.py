@@ -34,7 +34,7 @@ def read(folder, content, encoding=None):
         json.dumps(
             [{"id": 1, "translation": {"English": a, "Hinglish": b}} for a, b in ROWS], indent=1
         ),
-        pytest.param(CLEAN + "\n" * 10**7, id="blank lines"),
+        pytest.param(CLEAN + "\n" * 10**6 + " \n" * 10**6, id="blank lines"),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n,\n", ",\n", "  \n")),
         *(CLEAN.replace(",", delimiter) for delimiter in (";", "\t", "|", ", ")),
         'My "English" list, 2024\n\n' + CLEAN,

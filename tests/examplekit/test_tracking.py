@@ -15,8 +15,9 @@ QUICK = "--data", ROOT / "sparse_tuples" / "six_records.txt", "--batch-size", 2,
 CHECK_SIGNATURES = """
 import inspect, json, sys
 import wandb
-real = {"init": wandb.init, "Image": wandb.Image, "init().log": wandb.Run.log,
-        "init().finish": wandb.Run.finish}
+from wandb.sdk.wandb_run import Run
+real = {"init": wandb.init, "Image": wandb.Image}
+real |= {"init().log": Run.log, "init().finish": Run.finish}
 for name, positional, keywords in json.load(sys.stdin):
     positional += name.startswith("init().")  # self
     inspect.signature(real[name]).bind(*[None] * positional, **dict.fromkeys(keywords))

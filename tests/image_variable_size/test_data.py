@@ -35,7 +35,9 @@ def header(path, max_side=None):
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "YCbCr", "LAB"])
 def test_any_mode_becomes_rgb(tmp_path, mode):
     white = Image.new("RGB", (6, 4), "white").convert(mode)
-    pixels = header(save(tmp_path / "a.TIFF", white)).load()
+    # As cameras and scanners write it. Pillow reads YCbCr without compression only from 13 on.
+    compression = "jpeg" if mode == "YCbCr" else None
+    pixels = header(save(tmp_path / "a.TIFF", white, compression=compression)).load()
     assert pixels.shape == (6, 4, 3)
     assert pixels == pytest.approx(1, abs=0.02)
 
