@@ -45,6 +45,11 @@ def test_samples_that_fail_alone_are_all_named():
     assert only_problem(DataLoader(numbers, 8, collate_fn=collate)).indices == [3, 29]
 
 
+def test_a_sample_that_cannot_be_loaded_is_reported_once():
+    dataset = data.Subset(ROWS, [0, 1, 99, 3])
+    assert only_problem(DataLoader(dataset, 2, collate_fn=Pad())).indices == [2]
+
+
 class OnDevice:
     def __init__(self, samples):
         self.x = pad_sequence(samples).to("meta")

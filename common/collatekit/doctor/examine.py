@@ -62,7 +62,8 @@ def diagnose(
         odd = {index for problem in found.problems for index in problem.indices}
         _try_out(build(call), {i: x for i, x in kept.items() if i not in odd}, batch_size, found)
         if trial and reader.count:
-            trial.run(reader.is_stream, max_samples, found)
+            broken = {index for group in failures for index, _ in group}
+            trial.run(reader.is_stream, max_samples, broken, found)
 
     fields = [table_row(found, path, batch_size) for path in found.columns]
     packable = {dotted(path) for path, (_, dims) in found.pads.items() if len(dims) == 1}

@@ -33,14 +33,18 @@ class Trial:
         if len(self._waiting) == (self.loader.batch_size or 1):
             self._collate_waiting()
 
-    def run(self, is_stream: bool, max_samples: int | None, found: Findings) -> None:
+    def run(
+        self, is_stream: bool, max_samples: int | None, broken: set[int], found: Findings
+    ) -> None:
+        """Batches that hold a `broken` sample, which is reported already, are passed over."""
         chosen = []
         if is_stream:
             if self._waiting and not self.loader.drop_last:
                 self._collate_waiting()
         else:
             epoch = draw_epoch(self.loader, found)
-            self.in_an_epoch, chosen = len(epoch), _choose(epoch, max_samples)
+            self.in_an_epoch = len(epoch)
+            chosen = [x for x in _choose(epoch, max_samples) if broken.isdisjoint(flat_indices(x))]
             for drawn in chosen:
                 self._fetch_and_collate(drawn)
         for failures in self._failures.values():
@@ -91,7 +95,8 @@ class Trial:
             batch = collate(samples)
         except Exception as error:
             if len(kept) == len(indices):
-                indices, error = _fewest_that_fail(collate, indices, kept, error)
+                pairs = 0 if type(error).__name__ in self._failures else MOST_PAIRS  # one is enough
+                indices, error = _fewest_that_fail(collate, indices, kept, error, pairs)
             text = f"the loader's {self.name} raises {Failure(error).text}"
             return self._fail(indices, text, type(error).__name__)
         if len(self._first_batches) < 2:
@@ -158,15 +163,19 @@ def _choose(epoch: list[Any], max_samples: int | None) -> list[Any]:
 
 
 def _fewest_that_fail(
-    collate: Callable[[Any], Any], indices: list[int], samples: list[Any], error: Exception
+    collate: Callable[[Any], Any],
+    indices: list[int],
+    samples: list[Any],
+    error: Exception,
+    pairs: int,
 ) -> tuple[list[int], Exception]:
     """One or two samples that fail in the same way by themselves, or else the whole batch."""
     places = range(len(samples))
-    for few in (*combinations(places, 1), *islice(combinations(places, 2), MOST_PAIRS)):
+    for few in (*combinations(places, 1), *islice(combinations(places, 2), pairs)):
         try:
             collate([samples[place] for place in few])
         except Exception as own:
-            if type(own) is type(error):
+            if Failure(own).kind == Failure(error).kind:
                 return [indices[place] for place in few], own
     return indices, error
 
