@@ -1,10 +1,13 @@
-"""Which stock conv nets `masked` makes exact, and how wrong plain zero padding is for each.
+"""Which stock models `masked` makes exact, and how wrong plain zero padding is for each.
 
-Prints the table in docs/masked-models.md. Needs timm. Name models to run only those.
+Prints the table in docs/masked-models.md. Needs timm and transformers.
+Name models to run only those.
 """
 
+import re
 import sys
 import warnings
+from ast import literal_eval
 from typing import Any
 
 import timm
@@ -13,6 +16,8 @@ import torchvision
 from torch import Tensor, nn
 
 from collatekit import Pad, UnsupportedOperation, masked
+
+from . import sequence_models
 
 TORCHVISION = """alexnet vgg11_bn resnet18 resnext50_32x4d densenet121 squeezenet1_1 googlenet
 inception_v3 shufflenet_v2_x0_5 mobilenet_v2 mobilenet_v3_small mnasnet0_5 efficientnet_b0
@@ -26,19 +31,22 @@ mambaout_femto mobilenetv3_small_050 mobilenetv4_conv_small nasnetalarge nf_regn
 pnasnet5large rdnet_tiny regnety_002 repghostnet_050 repvit_m0_9 res2net50_14w_8s resnest14d
 resnet10t ecaresnet26t resnetblur18 gcresnext26ts resnetv2_50x1_bit resnetv2_50d_evos rexnet_100
 selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_dw
-legacy_xception xception41""".split()  # noqa: SIM905
+legacy_xception xception41 pvt_v2_b0 poolformer_s12 efficientvit_b0 mobilevit_xxs""".split()  # noqa: SIM905
 SIZES = [(77, 101), (98, 79), (83, 83)]
 # These take only multiples of a step, alone too.
 STEPS = {"timm/dla46_c": 32, "timm/hrnet_w18_small": 32, "timm/tresnet_m": 4}
 EXACT_WITHIN = 1e-9
-CASTS_TO_FLOAT32 = {"timm/resnetv2_50d_evos"}  # in its own code, so 1e-6 is all that it can reach
+# Some models compute a norm or a softmax in float32, whatever their dtype.
+FLOAT32_WITHIN = 1e-5
 
 
 def build(name: str) -> nn.Module:
     """A float64 model in evaluation mode, with nothing left at a value that could hide a leak."""
     library, _, model_name = name.partition("/")
     torch.manual_seed(0)
-    if library == "timm":
+    if library in ("torch", "transformers"):
+        model = sequence_models.build(library, model_name)
+    elif library == "timm":
         model = timm.create_model(model_name, pretrained=False, num_classes=10)
     else:
         with warnings.catch_warnings():
@@ -52,13 +60,23 @@ def build(name: str) -> nn.Module:
         for module in model.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.momentum = 1.0
-        model.train()(torch.randn(4, 3, 96, 96))  # BatchNorm takes these statistics
+        if library in ("timm", "torchvision"):
+            model.train()(torch.randn(4, 3, 96, 96))  # BatchNorm takes these statistics
     return model.double().eval()
 
 
+def inputs(name: str, model: nn.Module) -> tuple[list[Tensor], tuple[int, ...]]:
+    kind, step = getattr(model, "takes", "images"), STEPS.get(name, 1)
+    if kind == "tokens":
+        return [torch.randint(3, sequence_models.WORDS, (n,)) for n in (23, 9, 16)], (0,)
+    if kind == "audio":
+        return [torch.randn(n).double() for n in (3100, 1700, 2400)], (0,)
+    return [torch.randn(3, h - h % step, w - w % step).double() for h, w in SIZES], (-2, -1)
+
+
 def outputs_and_gradients(model: nn.Module, batches: list[Any]) -> tuple[Tensor, Tensor]:
-    outputs = torch.cat([model(batch) for batch in batches])
-    direction = torch.linspace(-1, 2, outputs.numel(), dtype=outputs.dtype).view_as(outputs)
+    outputs = torch.cat([row.flatten() for batch in batches for row in model(batch).unbind()])
+    direction = torch.linspace(-1, 2, len(outputs), dtype=outputs.dtype)
     gradients = torch.autograd.grad(outputs, [*model.parameters()], direction, allow_unused=True)
     return outputs.detach(), torch.cat([g.flatten() for g in gradients if g is not None])
 
@@ -69,24 +87,34 @@ def relative(actual: Tensor, expected: Tensor) -> float:
 
 def row(name: str) -> str:
     model = build(name)
-    step = STEPS.get(name, 1)
-    images = [torch.randn(3, h - h % step, w - w % step).double() for h, w in SIZES]
-    outputs, gradients = outputs_and_gradients(model, [image[None] for image in images])
+    samples, dims = inputs(name, model)
+    outputs, gradients = outputs_and_gradients(model, [x[None] for x in samples])
     with torch.no_grad():
-        naive = relative(model(Pad(dims=(-2, -1))(images).data), outputs)
+        pairs = zip(model(Pad(dims=dims)(samples).data), samples, strict=True)
+        real = [row[tuple(map(slice, model(x[None])[0].shape))].flatten() for row, x in pairs]
+    batch, verdict = Pad(torch.nan if samples[0].is_floating_point() else 0, dims=dims)(samples), ""
     try:
-        ours = outputs_and_gradients(masked(model), [Pad(torch.nan, dims=(-2, -1))(images)])
+        ours = outputs_and_gradients(masked(model), [batch])
     except UnsupportedOperation as error:
-        return f"| {name} | refused: {str(error).splitlines()[0]} | | | {naive:.1%} |"
+        if not (advice := re.search(r"alone=(.*)\) runs", str(error))):
+            return f"| {name} | refused {str(error).splitlines()[0]} | | | |"
+        names = literal_eval(advice[1])
+        names = [names] if isinstance(names, str) else names
+        classes = sorted({type(model.get_submodule(n)).__name__ for n in names})
+        ours = outputs_and_gradients(masked(model, alone=names), [batch])
+        verdict = f", with {len(names)} `{'`, `'.join(classes)}` alone"
     errors = relative(ours[0], outputs), relative(ours[1], gradients)
-    verdict = "exact" if all(error <= EXACT_WITHIN for error in errors) else "WRONG"
-    if name in CASTS_TO_FLOAT32 and all(error <= 1e-6 for error in errors):
-        verdict = "exact to float32, in which it computes its norms"
-    return f"| {name} | {verdict} | {errors[0]:.0e} | {errors[1]:.0e} | {naive:.1%} |"
+    limits = {"exact": EXACT_WITHIN, "exact to float32": FLOAT32_WITHIN}
+    grade = next(
+        (word for word, limit in limits.items() if all(e <= limit for e in errors)), "WRONG"
+    )
+    naive = relative(torch.cat(real), outputs)
+    return f"| {name} | {grade}{verdict} | {errors[0]:.0e} | {errors[1]:.0e} | {naive:.1%} |"
 
 
 def main() -> None:
-    every = [f"torchvision/{name}" for name in TORCHVISION] + [f"timm/{name}" for name in TIMM]
+    every = [*sequence_models.NAMES, *(f"torchvision/{name}" for name in TORCHVISION)]
+    every += [f"timm/{name}" for name in TIMM]
     print("| model | with `masked` | outputs | gradients | naive padding |")
     print("| --- | --- | --- | --- | --- |")
     for name in sys.argv[1:] or every:

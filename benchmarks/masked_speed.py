@@ -1,4 +1,4 @@
-"""The time of `masked` beside naive zero padding and one image at a time, as ratios of medians."""
+"""The time of `masked` beside naive padding, masks by hand, and one sample at a time."""
 
 import statistics
 import time
@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 import torchvision
-from torch import nn
 
 from collatekit import Pad, masked
 
-IMAGES, SIDES = 32, (56, 72)
+from .sequence_models import WORDS, Encoder, Tagger
+
+IMAGES, SIDES, LENGTHS = 32, (56, 72), (20, 60)
 
 
-def step(model: nn.Module, batches: list[Any], optimizer: torch.optim.Optimizer | None) -> None:
+def step(model: Any, batches: list[Any], optimizer: torch.optim.Optimizer | None) -> None:
     if optimizer is None:
         with torch.no_grad():
             for batch in batches:
@@ -62,7 +63,32 @@ def row(name: str, training: bool) -> str:
     )
 
 
+def sequence_row(name: str, model: Tagger | Encoder) -> str:
+    lengths = torch.randint(LENGTHS[0], LENGTHS[1] + 1, (IMAGES,)).tolist()
+    samples = [torch.randint(WORDS, (length,)) for length in lengths]
+    batch, wrapped = Pad()(samples), masked(model.eval())
+    torch.testing.assert_close(wrapped(batch).data, model.by_hand(batch), atol=1e-4, rtol=1e-4)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-6)
+    seconds = medians(
+        {
+            "masked": lambda: step(lambda x: wrapped(x).data, [batch], optimizer),
+            "by hand": lambda: step(model.by_hand, [batch], optimizer),
+            "alone": lambda: step(model, [x[None] for x in samples], optimizer),
+        },
+        rounds=15,
+    )
+    return (
+        f"| {name}, training step | {seconds['masked'] / seconds['by hand']:.2f}× "
+        f"| {seconds['alone'] / seconds['masked']:.2f}× |"
+    )
+
+
 def main() -> None:
+    torch.manual_seed(0)
+    print("| work | time, over that with masks by hand | speed, over one sequence at a time |")
+    print("| --- | --- | --- |")
+    print(sequence_row("BiLSTM tagger", Tagger()), flush=True)
+    print(sequence_row("4-layer Transformer", Encoder()), end="\n\n", flush=True)
     print("| work | time, over naive padding's | speed, over one image at a time |")
     print("| --- | --- | --- |")
     for name in ("resnet18", "mobilenet_v3_small"):

@@ -25,3 +25,13 @@ def real_data():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", type=int, metavar="N", help="try N cases in each property test")
+
+
+def pytest_configure(config):
+    if count := config.getoption("--sweep"):
+        settings.register_profile("sweep", settings.get_profile("quick"), max_examples=count)
+        settings.load_profile("sweep")

@@ -61,10 +61,23 @@ def test_the_sparse_pages_functions_take_the_questions_own_records():
     assert names["stack"](records[3:5])[0].tolist() == [record[0][2] for record in records[3:5]]
 
 
-def test_the_net_in_the_diff_fails_before_and_is_exact_after():
-    page = (ROOT / "image_variable_size" / "README.md").read_text("utf-8")
+def before_and_after(example):
+    page = (ROOT / example / "README.md").read_text("utf-8")
     lines = re.search(r"```diff\n(.*?)```", page, re.DOTALL)[1].splitlines()
-    before, after = ("\n".join(x[1:] for x in lines if x[:1] != other) for other in "+-")
+    return ["\n".join(x[1:] for x in lines if x[:1] != other) for other in "+-"]
+
+
+def test_the_translator_in_the_diff_has_the_same_loss_per_token_before_and_after():
+    before, after = {}, {}
+    for code, names in zip(before_and_after("seq2seq_translation"), (before, after), strict=True):
+        torch.manual_seed(0)
+        exec(code, names)
+    first, second = (before["model"](**batch) for batch in before["loader"])
+    torch.testing.assert_close(after["model"](**after["batch"]), (2 * first + 4 * second) / 6)
+
+
+def test_the_net_in_the_diff_fails_before_and_is_exact_after():
+    before, after = before_and_after("image_variable_size")
     with pytest.raises(TypeError, match="invalid combination of arguments"):
         exec(before, {})
     exec(after, names := {})

@@ -50,7 +50,7 @@ class Padded(_NoTensor):
     side: str = "right"
 
     _instead = (
-        "Pass its .data, and leave the padding out with its .mask. Or wrap a conv net in "
+        "Pass its .data, and leave the padding out with its .mask. Or wrap the model in "
         "collatekit.masked(), which takes it whole."
     )
 

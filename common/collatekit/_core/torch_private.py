@@ -5,6 +5,7 @@ When a new version of torch breaks something, look here first.
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # The only way to see a call that TorchScript or C++ makes, past `__torch_function__`.
 DispatchMode = TorchDispatchMode
-# A handler must run torch's own code on a subclass, and past that mode. No public switch does so.
+# A handler must run torch's own code on a subclass. No public switch allows that.
 NoTorchFunction = torch._C.DisableTorchFunction
-NoTorchDispatch = torch._C._DisableTorchDispatch
 # `torch.compiler.disable` imports the whole compiler at once, which takes seconds.
 never_compiled = torch._disable_dynamo
 
@@ -89,6 +89,33 @@ def has_saved_tensor_hooks() -> bool:
 def has_function_modes() -> bool:
     """Whether another `TorchFunctionMode` waits for the call. Their stack isn't public."""
     return torch._C._len_torch_function_stack() > 0
+
+
+def function_mode_is_on() -> bool:
+    """Whether a `TorchFunctionMode` would get a call that is made now."""
+    return torch._C._is_torch_function_mode_enabled()
+
+
+def torch_function_is_off() -> bool:
+    """Whether `NoTorchFunction` is in force."""
+    return torch._C._is_torch_function_all_disabled()
+
+
+def without_mode(kind: type) -> AbstractContextManager[Any]:
+    """Skip a `DispatchMode`, which slows each kernel down, unless others would be skipped too."""
+    if (
+        torch._C._len_torch_dispatch_stack() == 1
+        and type(torch._C._get_dispatch_stack_at(0)) is kind
+    ):
+        return torch._C._DisableTorchDispatch()
+    return nullcontext()
+
+
+def below_autograd() -> bool:
+    """Whether a `DispatchMode` or a kernel in Python is running. Only the excluded keys tell."""
+    keys, is_excluded = torch._C.DispatchKey, torch._C._dispatch_tls_is_dispatch_key_excluded
+    in_kernel = is_excluded(keys.AutogradFunctionality) and not torch.is_inference_mode_enabled()
+    return in_kernel or is_excluded(keys.ZeroTensor)
 
 
 def write_count(tensor: Tensor) -> int:

@@ -1,20 +1,21 @@
 """Decide which comparisons a model and its samples allow, run them, and report."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..batch import to_device
+from ..masking import UnsupportedOperation, masked
 from . import report
 from .batches import Batches, CollateFn, in_float64
 from .compare import IN_TRAINING, Comparer, Comparison
+from .cure import Forward, padded_in, with_padded_arguments
 from .report import InvarianceReport
 from .sandbox import is_batch_norm, random_states, sandbox, set_training
-
-Forward = Callable[[Any, Any], Any]
 
 # Relative. Looser than float64 needs, since many models take a softmax in float32 regardless.
 TOLERANCE = 1e-5
@@ -46,7 +47,36 @@ def check_invariance(
     samples = list(samples)
     if not samples:
         raise ValueError("check_invariance got no samples. Give it a few of different sizes.")
-    call, parameters = forward or (lambda model, batch: model(batch)), list(model.parameters())
+    call = forward or (lambda model, batch: model(batch))
+    outcome = _in_best_precision(model, samples, collate, call, gradients)
+    if outcome.ok or not outcome.checked:
+        return outcome
+    with torch.random.fork_rng([]):
+        if not padded_in(collate(samples)):
+            return outcome
+    cure = _try_masked(model, samples, collate, call, gradients)
+    return dataclasses.replace(outcome, message=f"{outcome.message}\n{cure}")
+
+
+def _try_masked(
+    model: nn.Module, samples: list[Any], collate: CollateFn, call: Forward, gradients: bool
+) -> str:
+    try:
+        call = with_padded_arguments(call)
+        outcome = _in_best_precision(masked(model), samples, collate, call, gradients)
+    except UnsupportedOperation as refusal:
+        return f"masked(model) refuses it {refusal}".replace("\nFix: ", " To get past that: ")
+    except Exception as error:  # the report on the model itself must not be lost
+        return f"masked(model) can't take its place in this forward: {error}"
+    if outcome.ok:
+        return "masked(model) cures it. Give that each Padded whole, in place of its .data."
+    return "masked(model) doesn't cure it."
+
+
+def _in_best_precision(
+    model: nn.Module, samples: list[Any], collate: CollateFn, call: Forward, gradients: bool
+) -> InvarianceReport:
+    parameters = list(model.parameters())
     own_tolerance = max([TOLERANCES.get(p.dtype, TOLERANCE) for p in parameters] or [2e-3])
 
     def check(double: bool, trim: bool) -> InvarianceReport:

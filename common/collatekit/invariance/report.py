@@ -71,7 +71,7 @@ _ATTENTION = (
 )
 _BY_CLASS_NAME = {
     "conv": "zero the padding before every convolution, or wrap the net in collatekit.masked().",
-    "norm": "take the statistics from real positions only, or wrap a conv net in masked().",
+    "norm": "take the statistics from real positions only, or wrap the model in masked().",
     "pool": "divide by the real size in a mean, and fill the padding with -inf before a max.",
     "attention": _ATTENTION,
     "transformer": _ATTENTION,

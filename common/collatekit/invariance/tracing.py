@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .._core.records import children
 from .._core.torch_private import write_count
 from ..containers import Packed, Padded
-from ..masking.table import untracked
+from ..masking.dispatch import untracked
 
 Key = tuple[str, int, str, int]  # the module's name, which call of it, "in" or "out", which tensor
 

@@ -1,11 +1,12 @@
-"""`masked`: run an unmodified conv net on a padded batch, as if each image were alone.
+"""`masked`: run a model that was written for one sample on a padded batch, as if each were alone.
 
-The model sees `Ragged` tensors, which know each sample's real size. Every torch call on one goes
-to a handler from `ops/`, and a call with no handler is refused.
+The model sees `Ragged` tensors, which know where their batch is and each sample's real size. Every
+torch call on one goes to a rule in `ops/`. docs/masked-engine.md is the map.
 """
 
 from . import ops
-from .table import UnsupportedOperation, handles
+from .ragged import handles
+from .table import UnsupportedOperation
 from .wrapper import masked
 
 __all__ = ["UnsupportedOperation", "handles", "masked", "ops"]

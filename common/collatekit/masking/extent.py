@@ -1,7 +1,4 @@
-"""`Extent`: what a model gets when it reads a padded dim's size. It holds one number per sample.
-
-It is no int, so that the padded size can't slip into a computation unnoticed.
-"""
+"""What a model gets when it reads a shape: an `Extent` holds one number per sample."""
 
 import math
 import numbers
@@ -9,19 +6,30 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .table import HANDLERS, Func, UnsupportedOperation, dispatch
+import torch
+
+from .._core.torch_private import function_mode_is_on
+from .table import UnsupportedOperation
+
+_SCALARS = {int, float, bool, str, type(None)}
+
+
+class _SymbolicInt(int, torch.SymInt):  # type: ignore[misc]
+    pass
 
 
 class Extent:
-    __slots__ = ("uniform", "values")
+    """It says that it is a number, but is none, so the padded size can't slip into torch unseen."""
 
-    def __init__(self, values: Iterable[Any]) -> None:
-        self.values = tuple(values)
+    __slots__ = ("counts_batch", "origin", "uniform", "values")
+
+    def __init__(self, values: Iterable[Any], origin: Any = (), counts_batch: bool = False) -> None:
+        self.values, self.origin = tuple(values), origin  # the merged axis that it was read from
+        self.counts_batch = counts_batch or bool(origin)  # as B * L does
         self.uniform = len(set(self.values)) == 1
 
     def map(self, function: Callable[[Any], Any]) -> "Extent":
-        results = {value: function(value) for value in set(self.values)}
-        return Extent(map(results.__getitem__, self.values))
+        return Extent(map(function, self.values))
 
     def single(self) -> Any:
         """The number that all samples share. Python code can't go two ways at once."""
@@ -31,10 +39,28 @@ class Extent:
             )
         return self.values[0]
 
+    # Torch's parser takes an object with __torch_function__ for a whole argument, and so rejects
+    # zeros(L, D). It does know symbolic ints. So while a mode is there to catch the call, this
+    # poses as one. With no mode, as in a gradient hook, it has to speak up itself.
+    def is_symbolic(self) -> bool:
+        return type(self.values[0]) is int and function_mode_is_on()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # which isinstance(size, int) also asks for
+        return _SymbolicInt if self.is_symbolic() else type(self.values[0])
+
+    @property
+    def node(self) -> Any:  # what torch would compute with
+        raise UnsupportedOperation(f"needs one number, and gets the sizes {self!r}")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[type, tuple[Any, ...]]:
+        return Extent, (self.values,)
+
     def __bool__(self) -> bool:
         return bool(self.map(bool).single())
 
     def __index__(self) -> int:
+        operator.index(self.values[0])  # torch tries this on any argument, so a float is no refusal
         return operator.index(self.single())
 
     def __int__(self) -> int:
@@ -49,27 +75,22 @@ class Extent:
     def __repr__(self) -> str:
         return f"Extent{list(self.values[:8])}{'...' * (len(self.values) > 8)}"
 
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Func,
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func not in HANDLERS and set(types) == {Extent}:  # such as torch.arange(width)
-            args, kwargs = substitute((args, kwargs or {}), Extent, Extent.single)
-            return func(*args, **(kwargs or {}))
-        return dispatch(func, args, kwargs or {})
+
+def _counts_batch(size: Any) -> bool:
+    return type(size) is BatchSize or getattr(size, "counts_batch", False)
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Extent, Any], Any]:
+def _binary(
+    function: Callable[[Any, Any], Any], is_product: bool = False
+) -> Callable[[Extent, Any], Any]:
     def method(self: Extent, other: Any) -> Any:
-        if isinstance(other, Extent):
-            return Extent(map(function, self.values, other.values))
-        if isinstance(other, numbers.Real):
-            return self.map(lambda value: function(value, other))
-        return NotImplemented
+        if not isinstance(other, Extent | numbers.Real):
+            return NotImplemented
+        others = other.values if type(other) is Extent else [other] * len(self.values)
+        if len(others) != len(self.values):
+            raise UnsupportedOperation(f"needs one batch, and gets {self!r} and {other!r}")
+        counts_batch = is_product and any(map(_counts_batch, (self, other)))
+        return Extent(map(function, self.values, others), counts_batch=counts_batch)
 
     return method
 
@@ -77,8 +98,8 @@ def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Extent, Any], Any]
 def _add_operators() -> None:
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"):
         function = getattr(operator, f"__{name}__")
-        setattr(Extent, f"__{name}__", _binary(function))
-        setattr(Extent, f"__r{name}__", _binary(lambda a, b, f=function: f(b, a)))  # type: ignore[misc]
+        setattr(Extent, f"__{name}__", _binary(function, name == "mul"))
+        setattr(Extent, f"__r{name}__", _binary(lambda a, b, f=function: f(b, a), name == "mul"))  # type: ignore[misc]
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
         setattr(Extent, f"__{name}__", _binary(getattr(operator, name)))
     for unary in (operator.neg, abs, round, math.ceil, math.floor, math.trunc):
@@ -88,19 +109,42 @@ def _add_operators() -> None:
 _add_operators()
 
 
+class BatchSize(int):
+    """An int that tells `zeros(B, L)` and `expand(B, -1)` which of their dims is the batch."""
+
+
 class Shape(tuple[Any, ...]):
     """Stands in for torch.Size, which holds only ints."""
 
+    __class__ = torch.Size  # type: ignore[assignment]
+
     def numel(self) -> Any:
-        return math.prod(self)
+        return math.prod(sorted(self, key=lambda size: type(size) is not Extent))  # B stays marked
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
         return Shape(part) if isinstance(index, slice) else part
 
+    def __add__(self, other: Any) -> Any:
+        return Shape((*self, *other))
+
+    def __radd__(self, other: Any) -> Any:
+        return Shape((*other, *self))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[type, tuple[Any, ...]]:
+        return Shape, (tuple(self),)
+
+
+def for_all(condition: Any) -> bool:
+    return all(condition.values) if type(condition) is Extent else bool(condition)
+
+
+def varies(size: Any) -> bool:
+    return type(size) is Extent and not size.uniform
+
 
 def substitute(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
-    """`value`, with `function` applied to each instance of `kinds` in it."""
+    """The arguments of a torch call, with `function` applied to each instance of `kinds`."""
     if isinstance(value, kinds):
         return function(value)
     if isinstance(value, tuple | list):
@@ -113,11 +157,16 @@ def substitute(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
     return value
 
 
-def find(value: Any, kinds: Any) -> list[Any]:
-    found: list[Any] = []
-    substitute(value, kinds, found.append)
+def find(values: Iterable[Any], kinds: Any) -> list[Any]:
+    """What `substitute` would replace. Every torch call is searched, so this builds nothing."""
+    found = []
+    for value in values:
+        if (kind := type(value)) in _SCALARS:
+            continue
+        if issubclass(kind, kinds):
+            found.append(value)
+        elif issubclass(kind, (tuple, list, dict)):
+            found += find(value.values() if isinstance(value, dict) else value, kinds)
+        elif kind is slice:
+            found += find((value.start, value.stop, value.step), kinds)
     return found
-
-
-def padded_size(size: Any) -> Any:
-    return max(size.values) if isinstance(size, Extent) else size

@@ -1,30 +1,37 @@
 """The module that `masked` returns: `Padded` in, `Ragged` inside, `Padded` out."""
 
+import difflib
+import json
 import traceback
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from .._core import torch_private
 from ..batch import map_tensors
 from ..containers import Padded
 from ..rules import Pad
-from .extent import Extent, find, substitute
-from .ragged import Ragged, extents_of, filled, track
-from .table import Func, UnsupportedOperation, dispatch, named, untracked
+from .alone import Call, Samples, intercepted, leaves, mapped, on_trial, run_alone
+from .axes import axis_of, batch_dim, is_ragged, size_of
+from .dispatch import EscapeGuard, RouteSizes, untracked
+from .extent import BatchSize, Extent
+from .samples import sample_count, with_batch
+from .table import REFUSALS, Func, UnsupportedOperation
+from .tensor import Apart, Ragged, axes_of, filled, in_order, tag
+from .views import check_fresh
 
-# Common after a global pool. Torch reports every tensor among their arguments, so none can escape.
-_CHECKED_BY_TORCH = set(named("conv2d linear relu silu sigmoid hardsigmoid hardswish add_"))
+Alone = str | type[nn.Module]
 
 
-def masked(model: nn.Module) -> nn.Module:
-    """Make a conv net take a channels-first `Padded` batch, and treat each image as if alone.
+def masked(model: nn.Module, *, alone: Alone | Iterable[Alone] = ()) -> nn.Module:
+    """Make a model take `Padded` batches, and give each sample what it gives alone.
 
     The result shares the model's parameters, under the same names. What it can't make exact
-    raises `UnsupportedOperation`.
+    raises `UnsupportedOperation`. The submodules that `alone` names, by name or by class, run one
+    sample at a time; "" is the whole model.
 
     >>> net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     >>> images = [torch.rand(3, 5, 9), torch.rand(3, 12, 4)]
@@ -32,18 +39,39 @@ def masked(model: nn.Module) -> nn.Module:
     >>> torch.allclose(together[0], net(images[0][None])[0], atol=1e-6)
     True
     """
+    alone = [alone] if isinstance(alone, str | type) else list(alone)
     if isinstance(model, Masked):
-        return model
+        return masked(model._wrapped, alone=[*model._alone, *alone]) if alone else model
     for name, module in model.named_modules():
         if torch_private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedOperation(
                 f"{_describe(name, module)} is compiled or scripted, which hides its operations.\n"
                 "Fix: pass the plain Python module to masked()."
             )
-    return Masked(model)
+    wrapper = Masked(model)
+    wrapper._alone = tuple(dict.fromkeys(n for entry in alone for n in _names(model, entry)))
+    return wrapper
+
+
+def _names(model: nn.Module, entry: Alone) -> list[str]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kind = entry if isinstance(entry, type) else ()
+    names = [name for name, module in modules.items() if name == entry or isinstance(module, kind)]
+    if not names:
+        close = difflib.get_close_matches(str(entry), modules) or list(modules)[:4]
+        raise ValueError(
+            f"alone={entry!r} matches no module of {type(model).__name__}.\n"
+            f"Fix: give a class, or a name from model.named_modules(), such as {close}."
+        )
+    for name in names:  # a ModuleList is never called, so it stands for its members
+        if isinstance(modules[name], nn.ModuleList | nn.ModuleDict):
+            names += [f"{name}.{child}" for child, _ in modules[name].named_children()]
+    return names
 
 
 class Masked(torch_private.Alias):
+    _alone: tuple[str, ...] = ()
+
     @property
     def training(self) -> bool:
         return self._wrapped.training
@@ -62,35 +90,57 @@ class Masked(torch_private.Alias):
 
     @torch_private.never_compiled  # torch.compile can't follow sizes that live in Python objects
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with untracked():
-            args = tuple(_enter(value) for value in args)
-            kwargs = {name: _enter(value) for name, value in kwargs.items()}
-        guard = _EscapeGuard()
+        if Padded not in map(type, leaves((args, kwargs))):
+            return self._wrapped(*args, **kwargs)
+        modules = {name: self._wrapped.get_submodule(name) for name in self._alone}
+        call = _enter((args, kwargs))
         try:
-            with guard, _RouteExtents():
-                output = self._wrapped(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:
-            if isinstance(error, UnsupportedOperation):
-                reason = str(error)
-                reason = f"Python code {reason}" if reason.startswith("needs") else reason
-            elif guard.escaped:  # TorchScript wraps the guard's error in one of its own
-                reason = guard.escaped
-            elif isinstance(error, TypeError) and "Extent" in str(error):
-                reason = f"a size read from a padded dim is used as one number ({error})"
-            else:
-                raise
-            raise UnsupportedOperation(
-                f"in {self._innermost_module(error)}: {reason}.\n"
-                "Fix: run such images one at a time or at one size, rewrite that step, or add a "
-                "handler with collatekit.masking.handles."
-            ) from error
-        with untracked():
-            return map_tensors(output, to_padded)
+            with intercepted(modules, self._run_alone):
+                return _leave(_refusing(self._run, call))
+        except UnsupportedOperation as error:
+            reason = f"Python code {error}" if str(error).startswith("needs") else error
+            place, fix = self._innermost_module(error), self._fix(args, kwargs)
+            raise UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}") from error
+
+    def _run(self, call: Call) -> Any:
+        with EscapeGuard(), RouteSizes():
+            return self._wrapped(*call[0], **call[1])
+
+    def _run_alone(self, name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._wrapped.get_submodule(name)
+        learned = vars(self).setdefault("_learned", {}).setdefault(name, {})
+        return run_alone(module, forward, learned, (args, kwargs))
+
+    def _fix(self, args: Any, kwargs: Any) -> str:
+        """One more pass, in which a module that is refused runs alone, or else its parent does."""
+        needed = list(self._alone)
+
+        def attempt(name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
+            leave = (lambda output: output) if name else _leave
+            if name not in needed:
+                with suppress(UnsupportedOperation):
+                    return leave(_refusing(forward, *args, **kwargs))
+            output = leave(self._run_alone(name, forward, *args, **kwargs))
+            needed[:] = [n for n in needed if name and not f"{n}.".startswith(f"{name}.")] + [name]
+            return output
+
+        try:
+            with on_trial(self._wrapped), intercepted(dict(self._wrapped.named_modules()), attempt):
+                self._run(_enter((args, kwargs)))
+        except Exception as error:  # whatever it is, the first refusal is what matters
+            return (
+                "rewrite that step, or add a handler with collatekit.masking.handles. "
+                f"alone= doesn't help, since {error}."
+            )
+        names = json.dumps(needed[0] if len(needed) == 1 else needed, ensure_ascii=False)
+        return f"masked(model, alone={names}) runs that part one sample at a time."
 
     def _innermost_module(self, error: Exception) -> str:
         names = {id(module): name for name, module in self._wrapped.named_modules()}
-        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        module = next((owner for owner in reversed(owners) if id(owner) in names), self._wrapped)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(frames[-1])]
+        owners = [owner.module if isinstance(owner, Samples) else owner for owner in owners]
+        module = next((owner for owner in owners if id(owner) in names), self._wrapped)
         return _describe(names[id(module)], module)
 
 
@@ -98,58 +148,73 @@ def _describe(name: str, module: object) -> str:
     return f'module "{name}" ({type(module).__name__})' if name else type(module).__name__
 
 
-def _enter(value: Any) -> Any:
-    if not isinstance(value, Padded):
-        return substitute(value, Padded, _enter) if find(value, Padded) else value
+def _refusing(function: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """Call it, and raise a refusal that it caught, or that it wrapped in an error of its own."""
+    refusals: list[UnsupportedOperation] = []
+    token = REFUSALS.set(refusals)
+    try:
+        output = function(*args, **kwargs)
+    except Exception as error:
+        if isinstance(error, TypeError) and "Extent" in str(error):
+            raise UnsupportedOperation(
+                f"a size read from a padded dim is used as one number ({error})"
+            ).with_traceback(error.__traceback__) from error
+        if isinstance(error, UnsupportedOperation) or not refusals:
+            raise
+    finally:
+        REFUSALS.reset(token)
+    if refusals:
+        raise refusals[0]
+    return output
+
+
+def _enter(call: Call) -> Call:
+    def enter(value: Any) -> Any:
+        if Padded not in map(type, leaves(value)):
+            return value  # itself, since the model may write to it
+        return mapped(value, lambda x: _tracked(x) if type(x) is Padded else x)
+
+    with untracked():
+        return tuple(map(enter, call[0])), {name: enter(value) for name, value in call[1].items()}
+
+
+def _tracked(value: Padded) -> Tensor:
     batch = value if value.side == "right" else Pad(dims=value.dims)(value.unbind())
     data = batch.data.masked_fill(~batch.broadcast_mask, 0)  # the padding may hold NaN
-    extents = dict(zip(batch._axes, map(Extent, batch.sizes.T.tolist()), strict=True))
-    for dim, extent in extents.items():
-        if 0 in extent.values:
+    axes = [axis_of(BatchSize(len(data))), *axes_of(data)[1:]]
+    for dim, sizes in zip(batch._axes, batch.sizes.T.tolist(), strict=True):
+        if 0 in sizes:
             raise UnsupportedOperation(
-                f"sample {extent.values.index(0)} is empty.\nFix: leave it out of the batch."
+                f"sample {sizes.index(0)} is empty.\nFix: leave it out of the batch."
             )
-        if data.shape[dim] > max(extent.values):
-            data = data.narrow(dim, 0, max(extent.values)).contiguous()
-    return track(data, extents)
+        if data.shape[dim] > max(sizes):
+            data = data.narrow(dim, 0, max(sizes)).contiguous()
+        axes[dim] = axis_of(Extent(sizes))
+    return tag(data, axes)
 
 
-def to_padded(value: Any) -> Any:
-    """A `Ragged` as a `Padded` with zeros in its padding. Call it inside `untracked()`."""
-    if not isinstance(value, Ragged):
-        return value
-    data, dims = filled(value, 0), sorted(extents_of(value))
-    data = data.view_as(data) if data is value else data
-    if not dims:
-        return data
-    sizes = torch.tensor([value.extents[dim].values for dim in dims], device="cpu").T.contiguous()
-    return Padded(data, sizes, tuple(dim - data.dim() for dim in dims))
+def _leave(output: Any) -> Any:
+    with untracked():
+        return map_tensors(output, to_padded)
 
 
-class _EscapeGuard(torch_private.DispatchMode):
-    """Handlers switch this off, so a `Ragged` that arrives here has bypassed the table."""
-
-    escaped = ""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Ragged in map(type, args) or find([x for x in args if type(x) is list], Ragged):
-            self.escaped = f"{func} is called from TorchScript or C++, where the sizes are lost"
-            raise UnsupportedOperation(self.escaped)
-        return func(*args, **(kwargs or {}))
-
-
-class _RouteExtents(TorchFunctionMode):
-    """`interpolate(plain, size=ragged.shape[2:])` looks only at its input for a handler."""
-
-    def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.interpolate and find((args, kwargs), Extent):
-            return dispatch(func, args, kwargs)
-        # Two shortcuts, each of which saves a round through Python where no other mode is waiting.
-        if not torch_private.has_function_modes():
-            if Ragged in types:
-                return Ragged.__torch_function__(func, types, args, kwargs)
-            if set(types) <= {torch.Tensor} and func in _CHECKED_BY_TORCH:
-                with torch_private.NoTorchDispatch():
-                    return func(*args, **kwargs)
-        return func(*args, **kwargs)
+def to_padded(x: Any) -> Any:
+    """A `Ragged` as a batch-first `Padded` with zeros in its padding. Call it in `untracked()`."""
+    if not isinstance(x, Ragged):
+        return x
+    check_fresh(x)
+    if (dim := batch_dim(x.axes)) is None and (isinstance(x, Apart) or is_ragged(*x.axes)):
+        count = sample_count([x])
+        rows = [d for d, n in enumerate(x.shape) if n in (1, count) and not x.axes[d]]
+        if not rows:
+            raise UnsupportedOperation("an output varies by sample, but has no batch dim")
+        x = with_batch(x, dim := rows[0], axis_of(BatchSize(count)))
+    if dim is None or not is_ragged(*x.axes):
+        return x.view_as(x)
+    if len(x.axes[dim]) > 1:
+        raise UnsupportedOperation("a ragged output has the batch merged with another dim")
+    x = in_order(x, set(range(x.dim())) - {dim})
+    data, axes = filled(x, 0).movedim(dim, 0), [axis for d, axis in enumerate(x.axes) if d != dim]
+    dims = tuple(d - len(axes) for d, axis in enumerate(axes) if axis)
+    sizes = torch.tensor([size_of(axes[d]).values for d in dims], device="cpu").T.contiguous()
+    return Padded(data, sizes, dims)

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from collatekit import Pad, Padded, masked
+from collatekit import Pad, masked
 
 SIZES = [(9, 14), (16, 7), (11, 11), (8, 15)]  # as many as there are channels
 
@@ -36,15 +36,54 @@ def unsettle(model):
     return model.double()
 
 
-def assert_exact(model, samples, **options):
-    """Outputs and parameter gradients equal those of each sample alone."""
-    together = masked(model)(pad(samples, **options))
-    together = together.unbind() if isinstance(together, Padded) else list(together.unbind())
-    alone = [model(sample[None])[0] for sample in samples]
-    torch.testing.assert_close(together, alone, rtol=1e-9, atol=1e-9)
+class Model(nn.Module):
+    """`forward(self, *inputs)`, with the given layers, in float64."""
+
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.function = forward
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+        self.double()
+
+    def forward(self, *inputs, **named):
+        return self.function(self, *inputs, **named)
+
+
+def sequences(lengths=(5, 2, 7, 4), width=4):
+    return [torch.randn(length, width, dtype=torch.float64) for length in lengths]
+
+
+def tokens(lengths=(5, 2, 7, 4)):
+    return [torch.randint(1, 30, (length,)) for length in lengths]
+
+
+def pad_time(samples):
+    """With padding that nothing can read unnoticed."""
+    return Pad(torch.nan if samples[0].is_floating_point() else 10**6)(samples)
+
+
+def assert_same(model, together, alone, tolerance=1e-9):
+    """Two lists of outputs are equal, and so are the parameter gradients that they give."""
+    torch.testing.assert_close(together, alone, rtol=tolerance, atol=tolerance)
     directions, gradients = [torch.randn_like(output) for output in alone], []
     for outputs in (together, alone):
         model.zero_grad()
         torch.autograd.backward(outputs, directions)
-        gradients.append([parameter.grad for parameter in model.parameters()])
-    torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-9)
+        gradients.append(
+            [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+        )
+    torch.testing.assert_close(*gradients, rtol=tolerance, atol=tolerance)
+
+
+def assert_exact(model, samples, alone=(), **options):
+    """Outputs and parameter gradients equal those of each sample alone."""
+    together = masked(model, alone=alone)(pad(samples, **options))
+    assert_same(model, list(together.unbind()), [model(sample[None])[0] for sample in samples])
+
+
+def assert_exact_in_time(model, *arguments, alone=(), tolerance=1e-9):
+    """The same, where each argument is a list of samples that differ in dim 0."""
+    together = masked(model, alone=alone)(*map(pad_time, arguments))
+    each = [model(*(x[None] for x in sample))[0] for sample in zip(*arguments, strict=True)]
+    assert_same(model, list(together.unbind()), each, tolerance)

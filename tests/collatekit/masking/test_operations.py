@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from collatekit import UnsupportedOperation, masked
 from collatekit.masking import handles, table
-from collatekit.masking.ragged import extents_of, track
+from collatekit.masking.ragged import each_alone, extents_of, filled, track
 
-from .helpers import Net, assert_exact, images, pad, unsettle
+from .helpers import Model, Net, assert_exact, images, pad, unsettle
 
 
 def same_padding(x, kernel=3, stride=2):
@@ -116,6 +117,21 @@ EXACT_FUNCTIONS = {
     "zeros by shape": lambda x: torch.cat([x, torch.zeros(x.shape, dtype=x.dtype)], 1) + 1,
     "log": lambda x: F.pad(x.abs(), (0, 0)).log() + (1 - x) ** 2 + 2 / (x * x + 1),
     "own backward": Swish.apply,
+    "-inf on zeros": lambda x: (y := x.log_softmax(2)).masked_fill(y == 0, -math.inf).mean((2, 3)),
+    "a table as long as the batch": lambda x: x + torch.ones(4, 1, 1) / x.shape[2],
+    "sizes are ints": lambda x: x * isinstance(x.shape[2], int) * isinstance(x.shape, torch.Size),
+    "ties in a global max": lambda x: F.max_pool2d(x - x.detach() + x.detach().sign(), x.shape[2:]),
+    "sort": lambda x: x.sort(-1).values + x.topk(2, dim=2).values.sum(2, keepdim=True),
+    "coordinates": lambda x: x * torch.linspace(0, 1, x.shape[3], dtype=x.dtype),
+    "write to a flat view": lambda x: x.flatten(2).add_(1).view_as(x) + x,
+    "write to a cut": lambda x: x[..., :-1][:, 0].zero_().sum((1, 2))[:, None, None, None] + x,
+    "write to a copy": lambda x: x[..., -1, -1].relu_(),
+    "zeros by len": lambda x: (
+        F.avg_pool2d(x + 1, 3, 1, 1) + torch.ones(len(x), *x.shape[1:]).cumsum(2)
+    ),
+    "repeat": lambda x: x.repeat(1, 2, 2, 1).repeat_interleave(2, dim=3),
+    "normalise all": lambda x: F.layer_norm(x, x.shape[1:]),
+    "sliding windows": lambda x: x.unfold(2, 3, 2).amax(-1),
     **{
         f.__name__: f
         for f in (same_padding, shuffle_channels, through_tokens, write_to_channels, in_place)
@@ -154,40 +170,58 @@ def test_any_window_is_exact_in_one_two_and_three_dims(data):
     assert_exact(model, images(sizes, channels=2))
 
 
-def write_through_a_flat_view(x):
-    x.flatten(2).add_(1)
+def write_to_a_gathered_view(x):
+    x[..., -1].add_(1)
     return x
 
 
-def read_a_stale_flat_view(x):
-    flat = x.flatten(2)
-    x.add_(1)
-    return flat.mean(2)
+def read_a_stale_view(x):
+    last = x[:, :, -2:]
+    x.relu_()
+    return last
+
+
+def write_through_data(x):
+    last = x[:, :, -2:]
+    x.data.relu_()
+    return last + 1
+
+
+def swallow_the_refusal(x):
+    try:
+        return torch.fft.fft2(x).real
+    except RuntimeError:
+        return x
+
+
+def replace_the_refusal(x):
+    try:
+        return x[..., : int(x.shape[3] * 0.5)]
+    except RuntimeError:
+        raise KeyError("width") from None
 
 
 REFUSED = {
     "fft_rfft2": torch.fft.rfft2,
-    "sort": lambda x: x.sort(-1),
-    "mean": lambda x: x.mean(),
-    "view": lambda x: x.view(-1, 4),
-    "permute": lambda x: x.permute(2, 0, 1, 3),
+    "mean works across the batch": lambda x: x - x.mean(0),
+    "softmax works across the batch": lambda x: x.softmax(0),
+    "matmul sums across the batch": lambda x: torch.matmul(x.transpose(0, 3), x.new_ones(4, 2)),
+    "doesn't keep each sample in its row": lambda x: x.view(1, -1),
     "linear": lambda x: F.linear(x, torch.ones(3, 15).double()),
-    "add": lambda x: x + torch.ones(16, 15),
-    "__getitem__": lambda x: x[x > 0],
+    "add meets the sizes": lambda x: x + torch.ones(16, 15),
+    "__getitem__ works across": lambda x: x[0],
     "numpy": lambda x: x.detach().numpy(),
     "max_pool2d_with_indices": lambda x: F.max_pool2d(x, 2, return_indices=True),
-    "one number": lambda x: x * torch.linspace(0, 1, x.shape[3]),
+    "conv2d takes its weights": lambda x: F.conv2d(x, x),
     "Python code needs one number": lambda x: x if x.shape[2] > 10 else -x,
     "from a tensor's shape": lambda x: x / math.sqrt(x.shape[2]),
+    "needs one number, and gets": lambda x: x + torch.Tensor(x.shape[3]),
     "Centre, which has its own backward": Centre.apply,
-    "writes to a view": write_through_a_flat_view,
-    "zero_ writes to a view": lambda x: x[..., :-1][:, 0].zero_(),
-    "fill_ writes to a view": lambda x: x[..., -1, -1].fill_(1),
-    "__setitem__ writes": lambda x: x.__setitem__((slice(None), 0, slice(-1)), 0),
-    "after its original changed": read_a_stale_flat_view,
-    "sizes are lost": lambda x: torch.tensor(x).mean((2, 3)),
+    "tensor has no handler": lambda x: torch.tensor(x).mean((2, 3)),
     "too small": lambda x: F.avg_pool2d(x, 8),
     "fails on sample 1 alone": lambda x: F.pad(x, (7, 7, 0, 0), mode="reflect"),
+    "fft_fft2": swallow_the_refusal,
+    "needs one number from": replace_the_refusal,
 }
 
 
@@ -210,10 +244,112 @@ def test_torchscript_cannot_slip_past():
         masked(Net(torch.jit.script(nn.ReLU())))
 
 
-def test_a_handler_can_be_added(monkeypatch):
-    model = Net(torch.atan).double()
-    with pytest.raises(UnsupportedOperation, match="atan has no handler"):
-        assert_exact(model, images())
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("step", [write_to_a_gathered_view, read_a_stale_view, write_through_data])
+def test_a_write_that_a_view_would_carry_is_refused_where_the_view_is_a_copy(step, mode):
+    with mode(), pytest.raises(UnsupportedOperation, match="after a write to a view"):
+        masked(Net(step).double())(pad(images()))
+
+
+def test_a_variance_by_hand_survives_padding_that_overflows_float16():
+    def variance(_, x):
+        centred = x - x.mean((2, 3), keepdim=True)
+        return torch.stack(
+            [y.mean((2, 3)) for y in (centred**2, centred * centred, centred.square())], 1
+        )
+
+    samples = [(300 + x).half() for x in images()]
+    alone = torch.cat([variance(None, x[None]) for x in samples])
+    torch.testing.assert_close(masked(Model(variance))(pad(samples)), alone, atol=0.01, rtol=0.01)
+
+
+def test_a_gradient_hook_averages_over_real_pixels():
+    def watch(x):
+        x.register_hook(lambda gradient: weights.append(gradient.mean((2, 3))))
+        x.register_hook(lambda gradient: gradient + gradient.amax((2, 3), keepdim=True))
+        return x.tanh().sum((2, 3))
+
+    model, samples, weights = Net(watch).double(), images(), []
+    masked(model)(pad(samples)).sum().backward()
+    for sample in samples:
+        model(sample[None]).sum().backward()
+    torch.testing.assert_close(weights[0], torch.cat(weights[1:]))
+    assert_exact(model, samples)
+
+
+ACROSS_THE_BATCH = {
+    "norm of all": lambda p: p / p.norm(),
+    "batch size": lambda p: p / p.shape[0],
+    "pairs": lambda p: p @ p.T,
+    "first row": lambda p: p[0] + p.mean(0),
+    "NumPy": lambda p: torch.tensor(p.detach().numpy()),
+    "BatchNorm with no statistics": nn.BatchNorm1d(4, track_running_stats=False).double().eval(),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_THE_BATCH)
+def test_what_a_model_does_across_a_batch_it_goes_on_doing(name):
+    samples, head = images(), ACROSS_THE_BATCH[name]
+    together = masked(Model(lambda _, x: head(x.mean((2, 3)))))(pad(samples))
+    torch.testing.assert_close(together, head(torch.stack([x.mean((1, 2)) for x in samples])))
+    assert type(together) is torch.Tensor
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "std", "norm", "median"])
+def test_a_reduction_of_everything_is_over_the_real_values(name):
+    samples = images()
+    together = masked(Model(lambda _, x: getattr(x - 9, name)()))(pad(samples))
+    torch.testing.assert_close(
+        together, getattr(torch.cat([x.flatten() for x in samples]) - 9, name)()
+    )
+
+
+def test_a_flop_counter_sees_both_passes():
+    model, batch = Net(lambda x: x.tanh().mean((2, 3))).double(), pad(images(), 0)
+    counts = []
+    for run in (lambda: masked(model)(batch), lambda: model(batch.data)):
+        with FlopCounterMode(display=False) as counter:
+            run().sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_pooled_features_that_a_hook_keeps_are_saved_as_plain_tensors(tmp_path):
+    model, kept = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), []
+    model[1].register_forward_hook(lambda module, args, output: kept.append(output))
+    output = masked(model)(pad(images()))
+    torch.save(kept[0], tmp_path / "features.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "features.pt"), output)
+
+
+@pytest.fixture
+def own_table(monkeypatch):
     monkeypatch.setattr(table, "HANDLERS", dict(table.HANDLERS))
-    handles("atan")(lambda func, input: track(func(input), extents_of(input)))
+
+
+def test_a_handler_can_be_added(own_table):
+    model = Net(torch.sinc).double()
+    with pytest.raises(UnsupportedOperation, match="sinc has no handler"):
+        assert_exact(model, images())
+    handles("sinc")(lambda func, input: track(func(input), extents_of(input)))
     assert_exact(model, images())
+
+
+def test_a_handler_sees_the_batch_first_and_no_padding_between_real_positions(own_table):
+    @handles("trapezoid")
+    def last_dim(func, input):
+        return each_alone(func, [input], {}, dims=[])
+
+    @handles("nansum")
+    def total(func, input, dim):
+        [length] = extents_of(input).values()
+        assert input.shape[dim] == max(length.values)
+        return func(filled(input, torch.nan), dim)
+
+    assert_exact(
+        Net(lambda x: x.flatten(2).nansum(2) + torch.trapezoid(x.flatten(2))).double(), images()
+    )
+    # Where the batch isn't first, the built-in rule serves, if there is one.
+    assert_exact(Net(lambda x: x.flatten(2).transpose(0, 2).nansum(0).t()).double(), images())
+    with pytest.raises(UnsupportedOperation, match="trapezoid has no handler"):
+        assert_exact(Net(lambda x: torch.trapezoid(x.transpose(0, 1))).double(), images())

@@ -1,25 +1,4 @@
-"""The handlers, one file per kind of operation. Importing a file enters them in the table."""
+"""The rules, one file per kind of operation. Importing a file enters them in the table."""
 
-from . import (
-    indexing,
-    layout,
-    metadata,
-    norms,
-    pointwise,
-    products,
-    reductions,
-    resampling,
-    windows,
-)
-
-__all__ = [
-    "indexing",
-    "layout",
-    "metadata",
-    "norms",
-    "pointwise",
-    "products",
-    "reductions",
-    "resampling",
-    "windows",
-]
+from . import along, attention, contractions, creation, indexing, joining, layout  # noqa: F401, I001
+from . import losses, metadata, norms, pointwise, recurrent, reductions, windows  # noqa: F401

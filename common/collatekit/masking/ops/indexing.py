@@ -2,114 +2,203 @@
 
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..extent import Extent, find
-from ..ragged import (
-    Extents,
-    as_false_view,
-    dims_of,
-    each_alone,
-    extents_of,
-    shares_memory,
-    track,
-    without,
-)
-from ..table import Func, UnsupportedOperation, handles
+from ..axes import axis_of, batch_dim, has_batch, is_padded, is_ragged, per_sample, positions
+from ..dispatch import apply
+from ..extent import Extent, find, for_all
+from ..lining import broadcast, from_right, line_up
+from ..samples import call_each, join, with_batch
+from ..table import Func, UnsupportedOperation, rule
+from ..tensor import Apart, axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
+from ..views import as_view_of, note_cut, shares_memory
 from .pointwise import pointwise
 
 
-@handles("__getitem__")
+@rule("__getitem__", several=True)
 def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
     entries = _one_per_dim(input, index)
-    extents: Extents = {}
-    plain, alone, cuts, source, target = [], False, False, 0, 0
+    if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in entries):
+        return _by_mask(input, entries)
+    if any(isinstance(entry, Tensor) for entry in entries):
+        return _by_positions(input, entries)
+    if isinstance(input, Apart):
+        raise UnsupportedOperation("has no batch dim")
+    result, dim = input, 0
     for entry in entries:
-        extent = extents_of(input).get(source) if entry is not None else None
-        if isinstance(entry, slice) and (extent is not None or find(entry, Extent)):
-            start, step = entry.start or 0, entry.step or 1
-            # A slice that starts from the end, or somewhere else in each sample, has to shift them.
-            if extent is None or find((start, step), Extent) or start < 0:
-                alone, extents[target] = True, Extent([])
-            else:
-                stops = (
-                    entry.stop.values
-                    if isinstance(entry.stop, Extent)
-                    else [entry.stop] * len(input)
-                )
-                pairs = zip(extent.values, stops, strict=True)
-                extents[target] = Extent(len(range(size)[start:stop:step]) for size, stop in pairs)
-                cuts |= entry.stop is not None
-                entry = slice(start, start + max(extents[target].values) * step, step)
-        elif extent is not None or isinstance(entry, Extent):
-            alone = True
-        plain.append(entry)
-        source += entry is not None
-        target += not isinstance(entry, int | Extent)
-    if alone:
-        return as_false_view(
-            input, each_alone(func, [input, entries], {}, extents, batched=[input])
-        )
-    result = track(input[tuple(plain)], extents)
-    # What is cut off a short sample lies in the result's padding.
-    return as_false_view(input, result) if cuts else result
+        if entry is None:
+            result = apply(Tensor.unsqueeze, result, dim)
+        elif not _is_whole(entry):
+            result = (_slice if isinstance(entry, slice) else _select)(result, dim, entry)
+        dim += not _is_number(entry)
+    return tag(input[...], axes_of(input)) if result is input else result
 
 
-def _one_per_dim(x: Tensor, index: Any) -> tuple[Any, ...]:
+def _is_whole(entry: Any) -> bool:
+    return type(entry) is slice and entry.start is entry.stop is entry.step is None
+
+
+def _one_per_dim(x: Tensor, index: Any) -> list[Any]:
     entries = list(index) if isinstance(index, tuple) else [index]
-    used = sum(entry is not None and entry is not ... for entry in entries)
+    if bool in map(type, entries):
+        raise UnsupportedOperation("indexes with True or False")
+    entries = [torch.as_tensor(e) if isinstance(e, list | np.ndarray) else e for e in entries]
+    masks = [e for e in entries if isinstance(e, Tensor) and e.dtype == torch.bool]
+    used = sum(e is not None and e is not ... for e in entries) + sum(m.dim() - 1 for m in masks)
     at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
     entries[at : at + 1] = [slice(None)] * (x.dim() - used)
-
-    first = entries[0]
-    if not (
-        isinstance(first, slice) and all(v is None for v in (first.start, first.stop, first.step))
-    ):
-        raise UnsupportedOperation("picks from the batch dim, or puts a dim in front of it")
-    advanced = [e for e in entries if not (e is None or type(e) in (int, slice, Extent))]
-    if advanced:
-        choice = advanced[0]
-        is_flat = choice.dim() == 1 if isinstance(choice, Tensor) else isinstance(choice, list)
-        others = len(advanced) + sum(isinstance(entry, int | Extent) for entry in entries) - 1
-        if others or not is_flat or (isinstance(choice, list) and set(map(type, choice)) != {int}):
-            raise UnsupportedOperation("indexes with a mask, or with several lists of positions")
-    return tuple(entries)
+    return entries
 
 
-@handles("__setitem__")
+def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
+    x, before = in_order(x, [dim]), (slice(None),) * dim
+    numbers = [shape_of(x)[dim], entry.start, entry.stop, entry.step]
+    if not (extents := find(numbers, Extent)):
+        return tag(x[(*before, entry)], axes_of(x))
+    count = len(extents[0].values)
+    columns = [n.values if type(n) is Extent else [n] * count for n in numbers]
+    ranges = [range(n)[slice(*bounds)] for n, *bounds in zip(*columns, strict=True)]
+    start, sizes = Extent(r.start for r in ranges), Extent(map(len, ranges))
+    step, axis = Extent(r.step for r in ranges).single(), axis_of(sizes)
+    axes = [axis if d == dim else old for d, old in enumerate(axes_of(x))]
+    if not start.uniform:
+        places = per_sample(start, axes) + positions(axes, dim) * step
+        return as_view_of(x, take(x, dim, places, axis))
+    if entry.stop is not None and not sizes.uniform:
+        note_cut(x)  # what is cut off a short sample lies in the result's padding
+    entry = slice(start.single(), start.single() + axis[0].width * step, step)
+    return tag(x[(*before, entry)], axes)
+
+
+def _select(x: Tensor, dim: int, index: Any) -> Tensor:
+    x, size = in_order(x, [dim]), shape_of(x)[dim]
+    index = index if type(index) is Extent else int(index)
+    if Extent in (type(size), type(index)):
+        if not for_all((-size <= index) & (index < size)):
+            raise UnsupportedOperation(f"picks position {index!r} of {size!r}")
+        index = index % size
+        if not index.uniform:
+            x, index = as_view_of(x, take(x, dim, per_sample(index, axes_of(x)), ())), 0
+    return tag(x.select(dim, int(index)), axes_of(x)[:dim] + axes_of(x)[dim + 1 :])
+
+
+def _by_positions(x: Tensor, entries: list[Any]) -> Tensor:
+    """Tensors of positions. Their dims replace those they index, or go in front if apart."""
+    rest = [slice(None) if isinstance(entry, Tensor) else entry for entry in entries]
+    x = x if all(map(_is_whole, rest)) else apply(Tensor.__getitem__, x, tuple(rest))
+    entries = [e if isinstance(e, Tensor) else slice(None) for e in entries if not _is_number(e)]
+    dims, axes = [d for d, entry in enumerate(entries) if isinstance(entry, Tensor)], axes_of(x)
+    is_direct = not (is_padded(*(axes[d] for d in dims)) or find([x, entries], Apart))
+    if (dim := batch_dim(axes)) in dims:  # as in x[arange(B), last]. Alone, that row is 0
+        rows = entries[dim]
+        if len(axes[dim]) > 1 or rows.flatten().tolist() != list(range(x.shape[dim])):
+            raise UnsupportedOperation("picks from the batch dim")
+        entries[dim] = with_batch(rows * is_direct, rows.shape.index(x.shape[dim]), axes[dim])
+    indexes, middle = broadcast([entries[d] for d in dims])
+    kept = [axis for d, axis in enumerate(axes) if d not in dims]
+    if has_batch(*kept) and has_batch(*middle):
+        raise UnsupportedOperation("gives each sample the positions of all")
+    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    result = [*kept[:first], *middle, *kept[first:]]
+    for d, index in zip(dims, indexes, strict=True):
+        entries[d] = harmless(index, 0)
+    if is_direct:
+        return tag(x[tuple(entries)], result)
+    return join(call_each(Tensor.__getitem__, (x, tuple(entries)), {}), result)
+
+
+def _is_number(entry: Any) -> bool:
+    return not (entry is None or isinstance(entry, slice | Tensor))
+
+
+def _real_only(x: Tensor, entries: list[Any]) -> tuple[Tensor, Tensor]:
+    mask, *rest = entries
+    if not isinstance(mask, Tensor) or not all(map(_is_whole, rest)):
+        raise UnsupportedOperation("indexes with a mask that doesn't begin at dim 0")
+    if is_ragged(*axes_of(x)[mask.dim() :]) or has_batch(*axes_of(x)[mask.dim() :]):
+        raise UnsupportedOperation("indexes with a mask that leaves out the batch or a ragged dim")
+    [x, mask], axes = line_up([x, mask], [tuple(range(x.dim())), tuple(range(mask.dim()))])
+    return x, filled(tag(mask.clone(), [axes[dim] for dim in range(mask.dim())]), False)
+
+
+def _by_mask(x: Tensor, entries: list[Any]) -> Tensor:
+    """As in any batch, it lists the chosen positions of all samples. Only real ones count."""
+    x, mask = _real_only(x, entries)
+    return x[mask]
+
+
+@rule("masked_select", several=True)
+def masked_select(func: Func, input: Tensor, mask: Tensor) -> Tensor:
+    return _by_mask(input, [apply(Tensor.expand_as, mask, input)])
+
+
+@rule("__setitem__", several=True)
 def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
+    entries = _one_per_dim(input, index)
+    if isinstance(input, Apart):
+        raise UnsupportedOperation("writes the batch to a tensor with no batch dim")
+    if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in entries):
+        x, mask = _real_only(input, entries)
+        if x is not input or any(is_ragged(*axes_of(v)) for v in find([value], Tensor)):
+            raise UnsupportedOperation("writes a padded tensor through a mask")
+        return func(input, mask, value)
     part = getitem(Tensor.__getitem__, input, index)
-    if (
-        not extents_of(input)
-        or not shares_memory(part, input)
-        or getattr(input, "false_view", None)
-    ):
+    write = Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_
+    if shares_memory(part, input):
+        pointwise(write, part, value)
+        return None
+    # The part is a copy, as x[:, -1] is. So write to each sample, and put the samples back.
+    axes, dim = axes_of(input), batch_dim(axes_of(input))
+    if dim is None or not _is_whole([entry for entry in entries if entry is not None][dim]):
         raise UnsupportedOperation("writes to positions that aren't one block in every sample")
-    pointwise(Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_, part, value)
+
+    def written(sample: Tensor, index: Any, value: Tensor) -> Tensor:
+        func(sample := sample.clone(), index, value)
+        return sample
+
+    part = pointwise(write, tag(part.detach().clone(), axes_of(part)), value)
+    whole = join(call_each(written, (input, tuple(entries), part), {}), axes)
+    pointwise(Tensor.copy_, input, whole)
+    return None
 
 
-@handles("narrow")
+@rule("narrow")
 def narrow(func: Func, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
-    [dim] = dims_of(input, dim)
-    if dim in extents_of(input) or find((start, length), Extent):
-        dims = set(extents_of(input)) - (set() if isinstance(length, Extent) else {dim})
-        return as_false_view(
-            input, each_alone(func, [input, dim, start, length], {}, dims, [input])
-        )
-    return track(func(input, dim, start, length), extents_of(input))
+    size = shape_of(input)[dim]
+    start = start + size * (start < 0)
+    if not for_all((start >= 0) & (start + length <= size)):
+        raise UnsupportedOperation(f"takes {length!r} positions from {start!r} of {size!r}")
+    return _slice(input, dim % input.dim(), slice(start, start + length))
 
 
-@handles("index_select")
-def index_select(func: Func, input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return track(func(input, dim, index), without(input, dim))
+@rule("select index_select", several=True)
+def select(func: Func, input: Tensor, dim: int, index: Any) -> Tensor:
+    return getitem(Tensor.__getitem__, input, (*[slice(None)] * (dim % input.dim()), index))
 
 
-@handles("flip")
-def flip(func: Func, input: Tensor, *arguments: Any, dims: Any = None) -> Tensor:
-    dims = dims_of(input, dims or (arguments[0] if len(arguments) == 1 else arguments))
-    return each_alone(func, [input, dims], {}, extents_of(input))
+@rule("gather", several=True)
+def gather(func: Func, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    [dim], labels = dims_of(input, dim), from_right(input.dim())
+    own = tuple("picked" if d == dim else label for d, label in enumerate(labels))
+    [x, index], found = line_up([in_order(input, [dim]), index], [own, labels])
+    axes = [found[label] for label in labels]
+    if any(axes[d] and index.shape[d] == 1 < x.shape[d] for d in range(x.dim()) if d != dim):
+        raise UnsupportedOperation("has an index for only some of the rows")
+    return tag(func(x, dim, harmless(index, 0)), axes)
 
 
-@handles("roll")
-def roll(func: Func, input: Tensor, shifts: Any, dims: Any = 0) -> Tensor:
-    return each_alone(func, [input, shifts, dims_of(input, dims)], {}, extents_of(input))
+@rule(F.embedding)
+def embedding(func: Func, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    axes = [*axes_of(input), ()]
+    # These depend on which rows were looked up, and the padding would look up row 0.
+    if any(kwargs[option] for option in ("max_norm", "scale_grad_by_freq", "sparse")):
+        return join(call_each(func, (input, weight, *args), kwargs), axes)
+    return tag(func(harmless(input, 0), weight, *args, **kwargs), axes)
+
+
+@rule("one_hot")
+def one_hot(func: Func, input: Tensor, num_classes: int = -1) -> Tensor:
+    return tag(func(filled(input, 0), num_classes), [*axes_of(input), ()])

@@ -1,36 +1,66 @@
-"""Questions about a tensor. Those about its size are answered per sample."""
+"""Questions about a tensor, and its ties to autograd. Sizes are answered per sample."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..axes import is_ragged
+from ..dispatch import untracked
 from ..extent import substitute
-from ..ragged import Ragged, shape_of
-from ..table import POSITIONWISE, UNGUARDED, Func, handles, untracked
+from ..table import QUESTIONS, UNGUARDED, Func, rule
+from ..tensor import Apart, Ragged, axes_of, harmless, shape_of, tag
 
 
-@handles(
-    "dtype device layout ndim dim ndimension __len__ is_floating_point is_complex is_contiguous "
-    "is_cpu is_cuda is_mps is_xpu is_meta is_nested is_sparse is_quantized get_device element_size "
-    "requires_grad requires_grad_ grad grad_fn is_leaf retain_grad retains_grad register_hook",
+@rule(
+    "dtype device layout ndim dim ndimension is_floating_point is_complex is_contiguous is_cpu "
+    "is_cuda is_mps is_xpu is_meta is_nested is_sparse is_quantized get_device element_size "
+    "requires_grad requires_grad_ grad grad_fn is_leaf retain_grad retains_grad",
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 )
 def same_for_every_sample(func: Func, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-@handles("shape size")
+@rule("shape size")
 def size(func: Func, input: Tensor, dim: int | None = None) -> Any:
     return shape_of(input) if dim is None else shape_of(input)[dim]
 
 
-@handles("__repr__ __format__")
+@rule("__len__")
+def length(func: Func, input: Tensor) -> int:
+    return int(shape_of(input)[0]) if input.dim() else func(input)
+
+
+@rule("numel nelement")
+def numel(func: Func, input: Tensor) -> Any:
+    return shape_of(input).numel()
+
+
+@rule("__repr__ __format__")
 def text(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> str:
-    return f"Ragged({input.dtype}, {list(shape_of(input))})"
+    if isinstance(input, Apart) or is_ragged(*axes_of(input)):
+        return f"Ragged({input.dtype}, {list(shape_of(input))})"
+    return func(input.as_subclass(Tensor), *args, **kwargs)
 
 
-@handles(torch.autograd.backward)
+@rule("register_hook")
+def register_hook(func: Func, input: Tensor, hook: Func) -> Any:
+    """The hook gets a tracked gradient, so that it can average it, as Grad-CAM does."""
+    axes = axes_of(input)
+
+    def tracked(gradient: Tensor) -> Tensor | None:
+        with untracked():
+            gradient = tag(gradient.view_as(gradient), axes)
+        if (result := hook(gradient)) is None:
+            return None
+        with untracked():
+            return harmless(tag(result.clone(), axes), 0).as_subclass(Tensor)
+
+    return func(input, tracked if is_ragged(*axes) else hook)
+
+
+@rule(torch.autograd.backward)
 def backward(func: Func, *args: Any, **kwargs: Any) -> None:
     """Reentrant checkpointing calls this. Checkpoints nested in it must still be tracked."""
     with untracked(), torch.enable_grad():
@@ -38,5 +68,5 @@ def backward(func: Func, *args: Any, **kwargs: Any) -> None:
     func(*args, **kwargs)
 
 
-POSITIONWISE.update([same_for_every_sample, size, text])
+QUESTIONS.update([same_for_every_sample, size, length, numel, text])
 UNGUARDED.add(backward)

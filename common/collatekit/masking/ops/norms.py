@@ -1,18 +1,19 @@
 """Normalisation, with statistics from real positions only."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ragged import filled, mask_key, per_sample, real_mask, shape_of, track, without
-from ..table import Func, UnsupportedOperation, handles
+from ..axes import is_padded, per_sample, real_mask
+from ..table import Func, UnsupportedOperation, rule
+from ..tensor import axes_of, dims_of, real_places, shape_of, tag, without
+from .along import along
 
 
-@handles(F.batch_norm)
+@rule(F.batch_norm)
 def batch_norm(
     func: Func,
     input: Tensor,
@@ -24,28 +25,23 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    extents = without(input, 1)
+    axes = without(input, 1)
     settings = running_mean, running_var, weight, bias, training, momentum, eps
-    if not (training and (key := mask_key(input))[0]):
-        return track(func(input, *settings), extents)
+    if not (training and is_padded(*axes)):
+        return tag(func(input, *settings), axes)
     # Torch's own BatchNorm on a list of the real pixels, so the running statistics are right too.
     pixels = input.movedim(1, -1)  # [B, H, W, C]
-    real = _real_pixels(key, pixels.shape[:-1])
+    real = real_places(input, [0, *range(2, input.dim())])
     flat = pixels.reshape(-1, pixels.shape[-1])
     normalised = func(flat.index_select(0, real), *settings)
     flat = normalised.new_zeros(flat.shape).index_copy_(0, real, normalised)
     result = flat.view(pixels.shape).movedim(-1, 1)
     # Back in the input's memory layout, and no view: an in-place ReLU on one slows autograd down.
     layout = torch.contiguous_format if input.is_contiguous() else torch.preserve_format
-    return track(result.clone(memory_format=layout), extents)
+    return tag(result.clone(memory_format=layout), axes)
 
 
-@lru_cache(maxsize=32)
-def _real_pixels(key: tuple[Any, ...], shape: Sequence[int]) -> Tensor:
-    return real_mask(key, torch.bool)[:, 0].expand(*shape).flatten().nonzero()[:, 0]
-
-
-@handles(F.group_norm)
+@rule(F.group_norm)
 def group_norm(
     func: Func,
     input: Tensor,
@@ -54,24 +50,24 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    extents, key = without(input, 1), mask_key(input)
-    if not key[0]:
-        return track(F.group_norm(input, num_groups, weight, bias, eps), extents)
+    axes, dims = without(input, 1), dims_of(input, range(2, input.dim()))
+    if not is_padded(*axes[2:]):
+        return tag(F.group_norm(input, num_groups, weight, bias, eps), axes)
     x = input.to(torch.promote_types(input.dtype, torch.float32))
-    mask = real_mask(key, x.dtype).unsqueeze(1)
+    mask = real_mask(axes, dims, x.device, x.dtype).unsqueeze(1)
     grouped = x.unflatten(1, (num_groups, -1))  # [B, G, C / G, H, W]
     within = tuple(range(2, grouped.dim()))
-    count = per_sample(shape_of(input)[1:].numel() // num_groups, grouped)
+    count = per_sample(shape_of(input)[1:].numel() // num_groups, [*axes, ()]).to(x)
     centred = (grouped - (grouped * mask).sum(within, keepdim=True) / count) * mask
     variance = centred.square().sum(within, keepdim=True) / count
     result = (centred * (variance + eps).rsqrt()).flatten(1, 2)
     channel = [-1] + [1] * (x.dim() - 2)
     result = result if weight is None else result * weight.view(channel)
     result = result if bias is None else result + bias.view(channel)
-    return track(result.to(input.dtype), extents)
+    return tag(result.to(input.dtype), axes)
 
 
-@handles(F.instance_norm)
+@rule(F.instance_norm)
 def instance_norm(
     func: Func,
     input: Tensor,
@@ -90,15 +86,16 @@ def instance_norm(
     return group_norm(F.group_norm, input, input.shape[1], weight, bias, eps)
 
 
-@handles("layer_norm rms_norm")
+@rule("layer_norm rms_norm")
 def layer_norm(
     func: Func, input: Tensor, normalized_shape: Sequence[Any], *args: Any, **kwargs: Any
 ) -> Tensor:
-    extents = without(input, range(-len(normalized_shape), 0))
-    shape = [int(size) for size in normalized_shape]
-    return track(func(input, shape, *args, **kwargs), extents)
+    dims = range(-len(normalized_shape), 0)
+    if any(axes_of(input)[dim] for dim in dims):
+        return along(func, dims, (input, normalized_shape, *args), kwargs)
+    return tag(func(input, [int(n) for n in normalized_shape], *args, **kwargs), axes_of(input))
 
 
-@handles("local_response_norm prelu")
-def across_channels(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return track(func(filled(input, 1), *args, **kwargs), without(input, 1))
+@rule("prelu")
+def prelu(func: Func, input: Tensor, weight: Tensor) -> Tensor:
+    return tag(func(input, weight), without(input, 1) if weight.numel() > 1 else axes_of(input))

@@ -1,122 +1,132 @@
 """Operations in which each position is computed on its own, so the padding stays in its place."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._core.torch_private import in_backward_pass
-from ..extent import Extent
-from ..ragged import Extents, check_writable, extents_of, filled, per_sample, track
-from ..table import POSITIONWISE, Func, UnsupportedOperation, handles, name_of
-
-
-def with_in_place(names: str) -> str:
-    return " ".join(f"{name} {name}_" for name in names.split())
-
-
-def operators(names: str) -> str:
-    return " ".join(f"__{name}__ __r{name}__ __i{name}__" for name in names.split())
+from ..axes import Axes, has_batch, is_padded, is_ragged, per_sample, real_mask
+from ..extent import Extent, substitute
+from ..lining import broadcast
+from ..samples import call_each, join
+from ..table import POSITIONWISE, Func, UnsupportedOperation, is_in_place, name_of, named, rule
+from ..tensor import Apart, Ragged, axes_of, harmless, tag
+from ..views import notes_on
 
 
-def broadcast_extents(tensors: Sequence[Tensor]) -> Extents:
-    """The result's extents, if the tensors broadcast in the batch as they do for each sample."""
-    if len(tensors) == 1:
-        return extents_of(tensors[0])
-    ndim = max(tensor.dim() for tensor in tensors)
-    extents: Extents = {}
-    for tensor in tensors:
-        for dim, extent in extents_of(tensor).items():
-            if tensor.dim() != ndim:
-                raise UnsupportedOperation("broadcasts the batch dim against another dim")
-            if dim not in extents or max(extents[dim].values) == 1:
-                extents[dim] = extent
-    # A hand-written backward meets gradients that are padded but not tracked.
-    in_backward = in_backward_pass()
-    for tensor in tensors:
-        for dim, extent in list(extents.items()):
-            own, size = extents_of(tensor).get(dim), ([1] * ndim + list(tensor.shape))[dim - ndim]
-            if size == 1 or (own is not None and own.values == extent.values):
-                continue
-            if own is None and max(extent.values) == 1:
-                del extents[dim]
-            elif own is not None or not (extent.uniform or in_backward):
-                other = size if own is None else own
-                raise UnsupportedOperation(f"meets the sizes {extent!r} and {other!r} in dim {dim}")
-    return extents
+def _forms(names: str) -> set[Func]:
+    patterns = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+    return set(named(*(pattern.format(name) for name in names.split() for pattern in patterns)))
 
 
-@handles(
-    with_in_place(
-        "add sub subtract mul multiply neg negative abs sign square addcmul lerp floor ceil round "
-        "clamp clamp_min clamp_max clip maximum minimum where masked_fill nan_to_num fill zero "
-        "copy sin cos tanh sigmoid erf relu relu6 leaky_relu rrelu elu selu celu gelu silu mish "
-        "softplus softsign hardtanh hardsigmoid hardswish hardshrink softshrink tanhshrink "
-        "logsigmoid threshold dropout dropout1d dropout2d dropout3d alpha_dropout "
-        "feature_alpha_dropout bernoulli eq ne lt le gt ge logical_and logical_or logical_not "
-        "isnan isinf isfinite zeros_like ones_like full_like empty_like rand_like randn_like"
-    ),
-    operators("add sub mul and or xor"),
-    "__neg__ __abs__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__",
+# Finite values give finite values and finite gradients.
+TAME = _forms(
+    "add sub subtract rsub mul multiply neg negative abs sign square addcmul lerp floor ceil round "
+    "trunc clamp clamp_min clamp_max clip maximum minimum fill zero copy sin cos atan tanh sigmoid "
+    "erf relu relu6 leaky_relu rrelu elu selu celu gelu silu mish softplus softsign hardtanh "
+    "hardsigmoid hardswish hardshrink softshrink tanhshrink logsigmoid threshold dropout dropout1d "
+    "dropout2d dropout3d alpha_dropout feature_alpha_dropout normal uniform eq ne lt le gt ge and "
+    "or xor invert logical_and logical_or logical_xor logical_not bitwise_and bitwise_or "
+    "bitwise_not isnan isinf isfinite nan_to_num zeros_like ones_like full_like rand_like "
+    "randn_like real imag conj complex polar masked_fill"
 )
+# These could give inf or NaN on the padding, so they get harmless values there.
+WILD = _forms(
+    "addcdiv reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp "
+    "tan asin acos atan2 sinh cosh atanh angle bernoulli"
+)
+DIVISIONS = _forms("div divide true_divide truediv floor_divide floordiv remainder fmod mod")
+# These could leave inf or NaN there, so their result is cleaned.
+DIRTY = _forms("where empty_like")
+_PRODUCTS = _forms("mul multiply square")
+_TAKE_TENSORS = DIVISIONS | _forms("add sub mul pow eq ne lt le gt ge clamp clip where")
+
+
+@rule(*TAME, *WILD, *DIVISIONS, *DIRTY, several=True)
 def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
+    is_activation = func in TAME and len(values) - ("inplace" in kwargs) == 1
+    if is_activation and func not in _PRODUCTS and not notes_on(values[0]).is_cut:
+        return tag(func(*args, **kwargs), axes_of(values[0]))
     if func is torch.where and len(values) == 1:
         raise UnsupportedOperation("would list positions in the padding")
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    extents = broadcast_extents(tensors)
-    if _is_in_place(func, kwargs):
-        check_writable(tensors[0])
-    if Extent in map(type, values):
-        args = tuple(_as_tensor(value, tensors) for value in args)
-        kwargs = {name: _as_tensor(value, tensors) for name, value in kwargs.items()}
-    return track(func(*args, **kwargs), extents)
+    given = [value for value in values if isinstance(value, Tensor)]
+    tensors, axes = broadcast(given)
+    in_place = is_in_place(func, kwargs)
+    if tensors is not given:
+        values = [tensors.pop(0) if isinstance(value, Tensor) else value for value in values]  # type: ignore[attr-defined]
+        if in_place and values[0] is not given[0]:
+            raise UnsupportedOperation("writes each sample's own values to one tensor")
+
+    has_sizes = Extent in map(type, values) and len(given) == 1
+    values = [_as_tensor(v, func, given[0], axes) if type(v) is Extent else v for v in values]
+
+    def call(*values: Any) -> Any:
+        result = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        # A size counts in float32 at least, but as a Python number it wouldn't widen the result.
+        is_widened = has_sizes and result.is_floating_point() and given[0].is_floating_point()
+        return result.to(given[0].dtype) if is_widened else result
+
+    if not is_padded(*axes):
+        result = call(*values)
+        return result if in_place and type(result) is not Ragged else tag(result, axes)
+
+    target, is_dirty = values[0], _is_dirty(func, values)
+    is_careful = in_place and (
+        notes_on(target).is_cut or (has_batch(*axes) and (is_dirty or func in WILD))
+    )
+    if is_careful:
+        values[0] = tag(target.clone(), axes_of(target))
+    if func in WILD or func in DIVISIONS:
+        dividend = None if func in WILD else int(name_of(func).startswith("__r"))
+        values = [
+            harmless(value) if type(value) is Ragged and index != dividend else value
+            for index, value in enumerate(values)
+        ]
+    result = tag(call(*values), axes)
+    if is_careful:
+        return target.copy_(result.where(real_mask(axes, device=target.device), target))
+    return harmless(result, 0) if is_dirty else result
 
 
-@handles(
-    with_in_place(
-        "div divide true_divide floor_divide remainder addcdiv reciprocal sqrt rsqrt pow exp exp2 "
-        "expm1 log log2 log10 log1p atan2"
-    ),
-    operators("truediv div floordiv mod pow"),
-)
-def pointwise_on_ones(func: Func, *args: Any, **kwargs: Any) -> Any:
-    """On the padding these could give inf or NaN, which would reach the gradients."""
-
-    def safe(value: Any) -> Any:
-        return track(filled(value, 1), extents_of(value)) if extents_of(value) else value
-
-    operands = [safe(value) for value in args]
-    if _is_in_place(func, kwargs) and operands[0] is not args[0]:
-        operands[0] = args[0].copy_(operands[0])
-    return pointwise(func, *operands, **{name: safe(value) for name, value in kwargs.items()})
+def _is_dirty(func: Func, values: list[Any]) -> bool:
+    if func in DIRTY or any(isinstance(v, int | float) and not abs(v) < 1e4 for v in values):
+        return True
+    if name_of(func).startswith(("masked_fill", "fill")) and isinstance(values[-1], Tensor):
+        return True  # its value is unknown
+    padded = [v for v in values if type(v) is Ragged and is_padded(*v.axes)]
+    return func in _PRODUCTS and len(padded) == len(values) and padded[0].dtype == torch.float16
 
 
-@handles("to type type_as float double half bfloat16 long int bool cpu cuda")
-@handles("clone contiguous detach data")
-def convert(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = func(input, *args, **kwargs)
-    return result if isinstance(result, str) else track(result, extents_of(input))
-
-
-def _is_in_place(func: Func, kwargs: dict[str, Any]) -> bool:
-    name = name_of(func)
-    if name.startswith("__"):
-        return name.startswith("__i") and name != "__invert__"
-    return name.endswith("_") or bool(kwargs.get("inplace"))
-
-
-def _as_tensor(value: Any, tensors: list[Tensor]) -> Any:
+def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
     """A size used as a number, as in `x.sum((2, 3)) / (h * w)`, becomes one number per sample."""
-    if not isinstance(value, Extent):
-        return value
-    if value.uniform:
-        return value.single()
-    like = max(tensors, key=Tensor.dim)
-    if like.dim() < 2 or len(like) != len(value.values) or isinstance(like, nn.Parameter):
-        raise UnsupportedOperation(f"combines the sizes {value!r} with a tensor that is no batch")
-    return per_sample(value, like)
+    if number.counts_batch:  # as in loss.sum() / loss.numel(): the real positions of all samples
+        return sum(number.values) // len(number.values)
+    if number.uniform or func not in _TAKE_TENSORS:
+        return number.single()
+    dtype = torch.result_type(other, number.values[0])
+    dtype = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
+    return per_sample(number, axes).to(dtype).to(other.device)
 
 
-POSITIONWISE.update([pointwise, pointwise_on_ones, convert])
+@rule("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor", several=True)
+@rule("clone contiguous detach data resolve_conj")
+def convert(func: Func, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(input, Tensor):
+        raise UnsupportedOperation("makes a tensor of sizes")
+    if isinstance(input, Apart):
+        args, kwargs = substitute((args, kwargs), Tensor, lambda other: other.new_empty(0))
+        return join(call_each(func, (input, *args), kwargs))
+    result = func(input, *args, **kwargs)
+    return result if isinstance(result, str) else tag(result, axes_of(input))
+
+
+@rule("__reduce_ex__ __deepcopy__")
+def copy_out(func: Func, input: Tensor, *args: Any) -> Any:
+    """Pooled features that a hook has kept are saved as the plain tensors that they are."""
+    if is_ragged(*axes_of(input)):
+        raise UnsupportedOperation("would lose the real sizes")
+    return func(input.detach(), *args)
+
+
+POSITIONWISE.update([pointwise, convert])

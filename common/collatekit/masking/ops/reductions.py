@@ -1,114 +1,93 @@
-"""Sums, means, extremes and other operations along chosen dims."""
+"""Sums, means and extremes. The padding is filled with a value that changes nothing."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ragged import Extents, dims_of, each_alone, extents_of, filled, per_sample, shape_of, track
-from ..table import Func, handles, name_of
+from ..axes import Axis, has_batch, is_padded, is_ragged, per_sample, replaced
+from ..samples import call_each, join
+from ..table import Func, UnsupportedOperation, name_of, rule
+from ..tensor import axes_of, filled, harmless, real_places, shape_of, tag
 from .pointwise import pointwise
 
-
-def _reduce(x: Tensor, dim: Any, keepdim: bool) -> tuple[list[int], Extents]:
-    """The dims to reduce, and the extents that remain."""
-    dims = dims_of(x, 0 if dim is None or dim in ((), []) else dim)
-    return dims, {
-        d - (0 if keepdim else sum(gone < d for gone in dims)): extent
-        for d, extent in extents_of(x).items()
-        if d not in dims
-    }
-
-
-@handles("sum")
-def total(
-    func: Func, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Tensor:
-    dims, extents = _reduce(input, dim, keepdim)
-    return track(filled(input, 0, dims).sum(dims, keepdim, dtype=dtype), extents)
+_NEUTRAL = {
+    **dict.fromkeys(("sum", "nansum", "mean", "any", "count_nonzero", "norm", "vector_norm"), 0),
+    **dict.fromkeys(("prod", "all"), 1),
+    **dict.fromkeys(("amax", "max", "argmax", "logsumexp"), -math.inf),
+    **dict.fromkeys(("amin", "min", "argmin"), math.inf),
+}
+# On constant padding, these have a NaN gradient.
+_STEEP = ("norm", "vector_norm", "std", "std_mean")
 
 
-@handles("mean")
-def mean(
-    func: Func, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Tensor:
-    dims, extents = _reduce(input, dim, keepdim)
-    x = filled(input, 0, dims)
-    result = x.mean(dims, keepdim, dtype=dtype)
-    if x is not input:
-        real, padded = (math.prod(shape[d] for d in dims) for shape in (shape_of(input), x.shape))
-        result = (result * per_sample(padded / real, result)).to(result.dtype)  # type: ignore[arg-type]
-    return track(result, extents)
+def dims_in(x: Tensor, args: Sequence[Any], kwargs: Any, at: Any = 0, default: Any = None) -> Any:
+    """The `dim` argument, which comes `at` places after the input, as a list. None means all."""
+    dim = args[at] if at is not None and len(args) > at else default
+    dim = next((kwargs[name] for name in ("dim", "dims", "axis") if name in kwargs), dim)
+    if dim is None or isinstance(dim, bool) or dim in ((), []):  # var(x, True)
+        return list(range(x.dim()))
+    return sorted(range(x.dim())[d] for d in ([dim] if isinstance(dim, int) else dim))
 
 
-@handles("amax amin")
-def extreme(func: Func, input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
-    dims, extents = _reduce(input, dim, keepdim)
-    if not input.is_floating_point():
-        return _along(func, input, dims, extents, dim=dim, keepdim=keepdim)
-    x = filled(input, -torch.inf if name_of(func) == "amax" else torch.inf, dims)
-    return track(func(x, dims, keepdim), extents)
+@rule(" ".join(_NEUTRAL), "var std var_mean std_mean median nanmean")
+def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    name, axes = name_of(func).removeprefix("linalg_"), axes_of(input)
+    dims = dims_in(input, args, kwargs, at=int("norm" in name))
+    gone, kept = [axes[dim] for dim in dims], replaced(axes, dims)
+    if has_batch(*gone) and is_ragged(*kept):
+        raise UnsupportedOperation("works across the batch dim, which mixes the samples")
+
+    def remaining(result: Any) -> list[Axis]:
+        ndim = (result if isinstance(result, Tensor) else result[0]).dim()
+        return kept if ndim == len(kept) else [a for d, a in enumerate(kept) if d not in dims]
+
+    x = harmless(input) if name in _STEEP else input
+    gives_places = name.startswith("arg") or (name in ("max", "min", "median") and (args or kwargs))
+    order = (
+        kwargs.get("p", kwargs.get("ord", args[0] if args else None)) if "norm" in name else None
+    )
+    if not is_padded(*gone):
+        result = func(x, *args, **kwargs)
+    elif has_batch(*gone):  # as in any batch, but over real positions
+        if gives_places:
+            raise UnsupportedOperation("gives a position in the padded batch")
+        result = func(_real_rows(x, dims), *args, **kwargs)
+    elif (
+        name in _NEUTRAL
+        and not (gives_places and sum(map(len, gone)) > 1)
+        and not (isinstance(order, int | float) and order < 0)
+    ):
+        result = func(filled(x, _within(_NEUTRAL[name], x), dims), *args, **kwargs)
+        if name == "mean":
+            real, padded = (math.prod(s[d] for d in dims) for s in (shape_of(x), x.shape))
+            share = per_sample(real / padded, remaining(result))
+            wide = torch.promote_types(result.dtype, torch.float32)
+            result = (result / share.to(wide).to(x.device)).to(result.dtype)
+    else:
+        results = call_each(func, (input, *args), kwargs)
+        return join(results, remaining(results[0]))
+    return tag(result, remaining(result))
 
 
-@handles("max min")
-def extreme_with_index(func: Func, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    if isinstance(dim, Tensor):  # torch.max(a, b)
-        return pointwise(func, input, dim)
-    return statistic(func, input, dim, keepdim=keepdim)
+@rule("max min", several=True)
+def extreme(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_pair = any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+    return (pointwise if is_pair else reduction)(func, input, *args, **kwargs)
 
 
-@handles("argmax argmin logsumexp median any all")
-def statistic(func: Func, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    return _along(func, input, *_reduce(input, dim, keepdim), dim=dim, keepdim=keepdim)
+def _within(value: float, x: Tensor) -> float:
+    if x.is_floating_point() or math.isfinite(value):
+        return value
+    if x.dtype == torch.bool:
+        return value > 0
+    return torch.iinfo(x.dtype).max if value > 0 else torch.iinfo(x.dtype).min
 
 
-@handles("var std var_mean std_mean")
-def spread(
-    func: Func,
-    input: Tensor,
-    dim: Any = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    correction: float | None = None,
-) -> Any:
-    dims, extents = _reduce(input, None if isinstance(dim, bool) else dim, keepdim)
-    correction = int(unbiased) if correction is None else correction
-    return _along(func, input, dims, extents, dim=dims, keepdim=keepdim, correction=correction)
-
-
-@handles(torch.norm, Tensor.norm, torch.linalg.vector_norm)
-def norm(
-    func: Func,
-    input: Tensor,
-    p: Any = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    out: None = None,
-    dtype: Any = None,
-    ord: Any = None,
-) -> Tensor:
-    order = ord if ord is not None else 2 if p in ("fro", None) else p
-    dims, extents = _reduce(input, dim, keepdim)
-    options = {"ord": order, "dim": dims, "keepdim": keepdim, "dtype": dtype}
-    if order not in (1, 2):
-        return _along(torch.linalg.vector_norm, input, dims, extents, **options)
-    return track(torch.linalg.vector_norm(filled(input, 0), **options), extents)
-
-
-@handles("softmax log_softmax softmin cumsum glu")
-def keeps_its_dims(func: Func, input: Tensor, dim: int | None = None, **kwargs: Any) -> Tensor:
-    dims = dims_of(input, dim or 0)
-    return _along(func, input, dims, extents_of(input), dim=dim, **kwargs)
-
-
-@handles(torch.nn.functional.normalize)
-def normalize(func: Func, input: Tensor, p: float = 2.0, dim: Any = 1, **kwargs: Any) -> Tensor:
-    return _along(func, input, dims_of(input, dim), extents_of(input), p=p, dim=dim, **kwargs)
-
-
-def _along(func: Func, x: Tensor, dims: list[int], extents: Extents, /, **kwargs: Any) -> Any:
-    if any(dim in extents_of(x) for dim in dims):
-        return each_alone(func, [x], kwargs, extents)
-    # Filling also keeps a NaN gradient, such as that of a constant's std, in the padding.
-    return track(func(filled(x, 1), **kwargs), extents)
+def _real_rows(x: Tensor, dims: list[int]) -> Tensor:
+    """The real positions of `dims`, listed in the first of them."""
+    front = list(range(len(dims)))
+    rows = x.movedim(dims, front).flatten(0, len(dims) - 1).index_select(0, real_places(x, dims))
+    return rows.unflatten(0, [len(rows)] + [1] * (len(dims) - 1)).movedim(front, dims)

@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..extent import Extent
-from ..ragged import Extents, extents_of, filled, track, without
-from ..table import HANDLERS, Func, UnsupportedOperation, handles, name_of
+from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, replaced
+from ..extent import Extent, for_all
+from ..table import Func, UnsupportedOperation, name_of, rule
+from ..tensor import axes_of, dims_of, filled, in_order, shape_of, tag, zeroed
+from ..views import note_cut
+from .layout import flatten
+from .reductions import reduction
 
 
-@handles("conv1d conv2d conv3d")
+@rule("conv1d conv2d conv3d")
 def convolution(
     func: Func,
     input: Tensor,
@@ -23,19 +27,19 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    _require_shared(weight, bias)
+    x, dims = _with_channels(func, input)
     if padding == "same":
-        extents, reaches_out = _slide(func, input, lambda size: size), True
+        axes, reaches_out = _slide(x, lambda size: size, dims), True
     else:
         pads = 0 if padding == "valid" else padding
-        extents = _slide(func, input, _output_size, weight.shape[2:], stride, pads, dilation, False)
+        axes = _slide(x, _output_size, dims, weight.shape[2:], stride, pads, dilation, False)
         reaches_out = _any(pads)
     # Without padding of its own, a window that starts on a real output ends on a real pixel.
-    x = filled(input, 0) if reaches_out else input
-    return track(func(x, weight, bias, stride, padding, dilation, groups), extents)
+    x = zeroed(x, dims) if reaches_out else x
+    return tag(func(x, weight, bias, stride, padding, dilation, groups), replaced(axes, [1]))
 
 
-@handles("conv_transpose1d conv_transpose2d conv_transpose3d")
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def transposed_convolution(
     func: Func,
     input: Tensor,
@@ -50,14 +54,14 @@ def transposed_convolution(
     def output_size(size: int, kernel: int, step: int, pad: int, gap: int, extra: int) -> int:
         return (size - 1) * step - 2 * pad + gap * (kernel - 1) + extra + 1
 
-    _require_shared(weight, bias)
     extra = [int(amount) for amount in _per_dim(output_padding, weight.dim() - 2)]
-    extents = _slide(func, input, output_size, weight.shape[2:], stride, padding, dilation, extra)
-    x = filled(input, 0)
-    return track(func(x, weight, bias, stride, padding, extra, groups, dilation), extents)
+    x, dims = _with_channels(func, input)
+    axes = _slide(x, output_size, dims, weight.shape[2:], stride, padding, dilation, extra)
+    result = func(zeroed(x, dims), weight, bias, stride, padding, extra, groups, dilation)
+    return tag(result, replaced(axes, [1]))
 
 
-@handles("max_pool1d max_pool2d max_pool3d")
+@rule("max_pool1d max_pool2d max_pool3d")
 def max_pool(
     func: Func,
     input: Tensor,
@@ -68,17 +72,20 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor:
-    if _is_global(input, kernel_size, padding):
-        return _global(torch.amax, input)
+    x, dims = _spatial(func, input)
+    if _is_global(x, dims, kernel_size, padding):  # not amax, which shares a tie's gradient out
+        flat = filled(flatten(torch.flatten, x, dims[0]), -torch.inf, [-1])
+        largest = flat.max(-1).values[(..., *[None] * len(dims))]
+        return tag(largest, replaced(axes_of(x), dims))
     settings = kernel_size, stride or kernel_size, padding, dilation, ceil_mode
-    extents = _slide(func, input, _output_size, *settings)
+    axes = _slide(x, _output_size, dims, *settings)
     if not (ceil_mode or _any(padding)):
-        return track(func(input, *settings), extents)
-    pooled = track(func(filled(input, -torch.inf), *settings), extents)
-    return track(filled(pooled, 1), extents)  # no -inf may stay behind
+        return tag(func(x, *settings), axes)
+    pooled = tag(func(filled(x, -torch.inf, dims), *settings), axes)
+    return filled(pooled, 1, dims)  # no -inf may stay behind
 
 
-@handles("avg_pool1d avg_pool2d avg_pool3d")
+@rule("avg_pool1d avg_pool2d avg_pool3d")
 def average_pool(
     func: Func,
     input: Tensor,
@@ -89,27 +96,37 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    if divisor_override is None and _is_global(input, kernel_size, padding):
-        return _global(torch.mean, input)
+    input, dims = _spatial(func, input)
+    if divisor_override is None and _is_global(input, dims, kernel_size, padding):
+        return reduction(torch.mean, input, dims, keepdim=True)
     settings = kernel_size, stride or kernel_size, padding
-    extents = _slide(func, input, _output_size, *settings, 1, ceil_mode)
-    x = filled(input, 0) if ceil_mode or _any(padding) else input
+    axes = _slide(input, _output_size, dims, *settings, 1, ceil_mode)
+    x = zeroed(input, dims) if ceil_mode or _any(padding) else input
     if divisor_override is not None:
-        return track(func(x, *settings, ceil_mode, count_include_pad, divisor_override), extents)
+        return tag(func(x, *settings, ceil_mode, count_include_pad, divisor_override), axes)
     pooled = func(x, *settings, ceil_mode, count_include_pad)
     if x is input or (count_include_pad and not ceil_mode):
-        return track(pooled, extents)
+        return tag(pooled, axes)
 
     # A window at an image's edge counts fewer positions alone than it does in the batch.
-    for dim in extents:
-        kernel, step, pad = (_per_dim(setting, x.dim() - 2)[dim - 2] for setting in settings)
-        sizes = torch.tensor([x.shape[dim], *extents_of(input)[dim].values], device="cpu")[:, None]
-        start = torch.arange(pooled.shape[dim], device="cpu") * step - pad
-        stop = (start + kernel).minimum(sizes + pad * count_include_pad)
-        counts = (stop - (start if count_include_pad else start.clamp(min=0))).clamp(min=1).double()
-        shape = [len(x) if d == 0 else -1 if d == dim else 1 for d in range(x.dim())]
-        pooled = pooled * (counts[0] / counts[1:]).view(shape).to(pooled.dtype).to(x.device)
-    return track(pooled, extents)
+    for dim in (dim for dim in dims if is_padded(axes_of(input)[dim])):
+        kernel, step, pad = (_per_dim(setting, len(dims))[dim - dims[0]] for setting in settings)
+        start = positions(axes, dim) * step - pad
+        first = start if count_include_pad else start.clamp(min=0)
+        padded, real = (
+            ((start + kernel).clamp(max=size + pad * count_include_pad) - first).clamp(min=1)
+            for size in (x.shape[dim], per_sample(shape_of(input)[dim], axes))
+        )
+        pooled = pooled * (padded.double() / real).to(pooled.dtype).to(x.device)
+    return tag(pooled, axes)
+
+
+@rule(Tensor.unfold)
+def unfold(func: Func, input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    x = in_order(input, [dimension])
+    axes = _slide(x, _output_size, dims_of(x, dimension), size, step, 0, 1, False)
+    note_cut(x)
+    return tag(func(x, dimension, size, step), [*axes, ()])
 
 
 def _output_size(size: int, kernel: int, step: int, pad: int, gap: int, ceil_mode: bool) -> int:
@@ -117,53 +134,53 @@ def _output_size(size: int, kernel: int, step: int, pad: int, gap: int, ceil_mod
     return count - (ceil_mode and (count - 1) * step >= size + pad)  # no window starts in padding
 
 
-def _slide(func: Func, x: Tensor, output_size: Callable[..., int], *settings: Any) -> Extents:
-    """The extents after `output_size(size, *settings)` in each spatial dim."""
-    spatial = int(name_of(func)[-2])  # the 2 in conv2d
-    if x.dim() != spatial + 2:
-        raise UnsupportedOperation(f"needs {spatial + 2} dims with the batch, and gets {x.dim()}")
-    if 1 in extents_of(x) and not extents_of(x)[1].uniform:
+def _spatial(func: Func, x: Tensor) -> tuple[Tensor, list[int]]:
+    dims = dims_of(x, range(-int(name_of(func)[-2]), 0))  # the 2 in conv2d
+    return in_order(x, dims), dims
+
+
+def _with_channels(func: Func, input: Tensor) -> tuple[Tensor, list[int]]:
+    x, dims = _spatial(func, input)
+    if dims[0] != 2 or has_batch(axes_of(x)[1]):
+        raise UnsupportedOperation(f"needs {len(dims) + 2} dims, with the batch in the first")
+    if is_padded(axes_of(x)[1]):
         raise UnsupportedOperation(
             "takes dim 1 for the channels, and that dim is padded. If the channels come last, "
             "collate with Pad(dims=(1, 2), permute=(2, 0, 1))"
         )
-    extents = tuple((dim, extent.values) for dim, extent in without(x, 1).items())
-    settings = tuple(tuple(s) if isinstance(s, list) else s for s in settings)
-    return _slid(extents, spatial, output_size, settings)
+    return x, dims
+
+
+def _slide(x: Tensor, output_size: Callable[..., int], dims: list[int], *settings: Any) -> Axes:
+    """The axes after `output_size(size, *settings)` in each of `dims`."""
+    settings = tuple([tuple(s) if type(s) is list else s for s in settings])
+    return _slid(axes_of(x), tuple(dims), output_size, settings)
 
 
 @lru_cache(maxsize=256)  # most layers repeat an earlier one's arithmetic
-def _slid(
-    sizes: tuple[Any, ...], spatial: int, output_size: Callable[..., int], settings: tuple[Any, ...]
-) -> Extents:
-    extents = {}
-    for dim, values in sizes:
-        own = [int(_per_dim(setting, spatial)[dim - 2]) for setting in settings]
-        extents[dim] = Extent(output_size(size, *own) for size in values)
-        if min(extents[dim].values) < 1:
+def _slid(before: Axes, dims: Any, output_size: Callable[..., int], settings: Any) -> Axes:
+    axes = list(before)
+    for index, dim in enumerate(dims):
+        if not before[dim]:
+            continue
+        own, values = [int(_per_dim(s, len(dims))[index]) for s in settings], before[dim][0].sizes
+        axes[dim] = axis_of(sizes := Extent(output_size(size, *own) for size in values))
+        if min(sizes.values) < 1:
             raise UnsupportedOperation(
                 f"has nothing left of sample {values.index(min(values))}, whose size in dim {dim} "
                 f"is down to {min(values)} here. That sample is too small for this net, alone too"
             )
-    return extents
+    return tuple(axes)
 
 
-def _is_global(x: Tensor, kernel_size: Any, padding: Any) -> bool:
+def _is_global(x: Tensor, dims: list[int], kernel_size: Any, padding: Any) -> bool:
     """As in `avg_pool2d(x, x.shape[2:])`."""
-    kernel, extents = _per_dim(kernel_size, x.dim() - 2), extents_of(x)
-    return not _any(padding) and all(
-        isinstance(size, Extent) and dim in extents and size.values == extents[dim].values
-        for dim, size in enumerate(kernel, 2)
+    kernel, shape = _per_dim(kernel_size, len(dims)), shape_of(x)
+    return (
+        Extent in map(type, kernel)
+        and not _any(padding)
+        and all(for_all(size == shape[dim]) for dim, size in zip(dims, kernel, strict=True))
     )
-
-
-def _global(reduction: Func, x: Tensor) -> Tensor:
-    return HANDLERS[reduction](reduction, x, tuple(range(2, x.dim())), keepdim=True)
-
-
-def _require_shared(*parameters: Tensor | None) -> None:
-    if any(map(extents_of, parameters)):
-        raise UnsupportedOperation("takes its kernel from a padded tensor")
 
 
 def _per_dim(setting: Any, count: int) -> list[Any]:

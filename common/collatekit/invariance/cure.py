@@ -1,0 +1,33 @@
+"""Put `masked(model)` in the model's place, in the user's own `forward`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..batch import map_tensors
+from ..containers import Padded
+
+Forward = Callable[[Any, Any], Any]
+
+
+def padded_in(batch: Any) -> list[Padded]:
+    parts: list[Any] = []
+    map_tensors(batch, lambda part: parts.append(part) or part)  # type: ignore[func-returns-value]
+    return [part for part in parts if isinstance(part, Padded)]
+
+
+def with_padded_arguments(forward: Forward) -> Forward:
+    """`forward`, in which the model is given each `Padded` whole, in place of its data."""
+
+    def call(model: Any, batch: Any) -> Any:
+        whole = {id(padded.data): padded for padded in padded_in(batch)}
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_tensors((args, kwargs), lambda x: whole.get(id(x), x))
+            if not padded_in((args, kwargs)):
+                raise TypeError("forward gives the model no Padded's .data as it is")
+            output = model(*args, **kwargs)
+            return map_tensors(output, lambda x: x.data if isinstance(x, Padded) else x)
+
+        return forward(stand_in, batch)
+
+    return call

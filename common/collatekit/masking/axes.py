@@ -1,0 +1,128 @@
+"""What each dim of a padded tensor is made of, and the masks that follow from that.
+
+    x [B, L, D]         (batch,)  (L,)  ()
+    x.transpose(0, 1)   (L,)  (batch,)  ()
+    x.view(B * L, D)    (batch, L)  ()
+    heads in the batch  (batch, 8)  (L,)  ()
+
+A dim of a fixed size is (). Each ragged part has its padding at its end.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .extent import BatchSize, Extent
+from .table import UnsupportedOperation
+
+
+class Part(NamedTuple):
+    width: int  # in the padded tensor
+    sizes: tuple[int, ...] = ()  # each sample's own, if it is ragged
+    is_batch: bool = False
+    is_padded: bool = False  # a part is ragged, but not padded, if its sizes happen to be equal
+
+    @property
+    def size(self) -> Any:
+        if self.is_batch:
+            return BatchSize(self.width)
+        return Extent(self.sizes) if self.sizes else self.width
+
+    def own(self, sample: int) -> int:
+        """Its size when that sample is alone."""
+        return 1 if self.is_batch else self.sizes[sample] if self.sizes else self.width
+
+
+Axis = tuple[Part, ...]  # outermost first
+Axes = Sequence[Axis]
+
+
+def axis_of(size: Any) -> Axis:
+    """For a size that the model gives."""
+    if type(size) is Extent:
+        return (Part(max(size.values), size.values, is_padded=not size.uniform),)
+    return (Part(int(size), is_batch=True),) if type(size) is BatchSize else ()
+
+
+@lru_cache(maxsize=256)
+def size_of(axis: Axis) -> Any:
+    """What the model is told: the size in a batch of B samples that are all like this one."""
+    size = axis[0].size if len(axis) == 1 else math.prod(part.size for part in axis)
+    return Extent(size.values, axis) if type(size) is Extent and has_batch(axis) else size
+
+
+def width_of(size: Any) -> Any:
+    return max(size.values) if type(size) is Extent else size
+
+
+@lru_cache(maxsize=256)
+def has_batch(*axes: Axis) -> bool:
+    return any(part.is_batch for axis in axes for part in axis)
+
+
+@lru_cache(maxsize=256)
+def is_ragged(*axes: Axis) -> bool:
+    return any(part.sizes for axis in axes for part in axis)
+
+
+@lru_cache(maxsize=256)
+def is_padded(*axes: Axis) -> bool:
+    return any(part.is_padded for axis in axes for part in axis)
+
+
+def batch_dim(axes: Axes) -> int | None:
+    return next((dim for dim, axis in enumerate(axes) if has_batch(axis)), None)
+
+
+def replaced(axes: Axes, dims: Iterable[int], axis: Axis = ()) -> list[Axis]:
+    result = list(axes)
+    for dim in dims:
+        result[dim] = axis
+    return result
+
+
+def positions(axes: Axes, dim: int, index: int = 0) -> Tensor:
+    """For each place along `dim`, its position in that dim's part `index`. Shaped to broadcast."""
+    widths = [part.width for part in axes[dim]]
+    inner, width = math.prod(widths[index + 1 :]), math.prod(widths)
+    steps = torch.arange(width, device="cpu") // inner % widths[index]
+    return steps.view([width if d == dim % len(axes) else 1 for d in range(len(axes))])
+
+
+def per_sample(number: Any, axes: Axes) -> Tensor:
+    """An `Extent` as a tensor on the host, shaped to broadcast. Sizes enter tensors only here."""
+    dim = batch_dim(axes)
+    if dim is None:
+        raise UnsupportedOperation("needs each sample's size in a tensor that has no batch dim")
+    index = [part.is_batch for part in axes[dim]].index(True)
+    if len(number.values) != axes[dim][index].width:
+        raise UnsupportedOperation(f"combines the sizes {number!r} with another batch")
+    dtype = torch.float64 if isinstance(number, float) else None
+    values = torch.tensor(number.values, dtype=dtype, device="cpu")
+    values = values if len(axes[dim]) == 1 else values[positions(axes, dim, index)]
+    return values.view([-1 if d == dim else 1 for d in range(len(axes))])
+
+
+def real_mask(
+    axes: Axes,
+    dims: Iterable[int] | None = None,
+    device: Any = "cpu",
+    dtype: torch.dtype = torch.bool,
+) -> Tensor:
+    """1 where `dims` hold no padding, shaped to broadcast. Don't write to it."""
+    chosen = range(len(axes)) if dims is None else tuple(dims)
+    return _real_mask(tuple(axes), chosen, device, dtype, torch.is_inference_mode_enabled())
+
+
+@lru_cache(maxsize=64)  # a net has few shapes, and many layers with each
+def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, inference: bool) -> Tensor:
+    mask = torch.ones([1] * len(axes), dtype=torch.bool, device="cpu")
+    for dim in dims:
+        for index, part in enumerate(axes[dim]):
+            if part.is_padded:
+                mask = mask & (positions(axes, dim, index) < per_sample(part.size, axes))
+    return mask.to(device, dtype)

@@ -1,0 +1,191 @@
+"""Send each torch call on a tracked tensor or size to its rule, or find another exact way."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from .._core import torch_private
+from .._core.torch_private import NoTorchFunction
+from . import table
+from .axes import has_batch, is_padded, is_ragged
+from .extent import BatchSize, Extent, find, substitute, varies
+from .samples import call_each, join, make_apart, sample_count, samples_of
+from .table import Func, UnsupportedOperation, is_in_place, name_of, named
+from .tensor import Apart, Ragged, axes_of, tag
+from .views import as_view_of, check_fresh, note_write, notes_on, shares_memory
+
+_CREATIONS = set(named("zeros ones empty full rand randn expand repeat"))
+
+
+def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    handler = table.HANDLERS.get(func)
+    if handler in table.UNGUARDED:
+        return handler(func, *args, **kwargs)  # type: ignore[misc]
+    try:
+        with NoTorchFunction(), torch_private.without_mode(EscapeGuard):
+            if torch_private.in_backward_pass() and torch_private.below_autograd():
+                return func(*args, **kwargs)  # for a FLOP counter, say, which means the padded
+            return apply(func, *args, **kwargs)
+    except UnsupportedOperation as error:
+        error.args = (f"{name_of(func)} {error}",)
+        raise
+
+
+def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """`dispatch`, for a rule that is made of other operations."""
+    handler = table.HANDLERS.get(func)
+    if handler in table.QUESTIONS:
+        return handler(func, *args, **kwargs)  # type: ignore[misc]
+    tracked = find((*args, *kwargs.values()), (Ragged, Extent))
+    ragged = [x for x in tracked if _knows_sizes(x)]
+    for x in tracked:
+        if isinstance(x, Ragged):
+            check_fresh(x.samples[0] if isinstance(x, Apart) else x)
+    try:
+        if handler is not None and (ragged or "out" in kwargs):
+            _check(handler, tracked, ragged, args, kwargs)
+        result = table.call(handler, func, args, kwargs)
+    except Exception as error:  # if the call itself is at fault, it fails again below
+        if ragged and _has_batch(tracked):
+            raise
+        if error in (refusals := table.REFUSALS.get([])):
+            refusals.remove(error)  # type: ignore[arg-type]
+        if ragged:
+            return _without_a_batch(func, args, kwargs, ragged)
+        result = func(*args, **kwargs)  # no padding is left, so torch is right as it is
+        if handler is None and tracked and not is_in_place(func, kwargs):
+            _keep_batch(result, tracked[0])
+    if args and type(args[0]) is Ragged and is_in_place(func, kwargs):
+        note_write(args[0])
+    return result
+
+
+def _knows_sizes(value: Ragged | Extent) -> bool:
+    return type(value) is not Ragged or is_ragged(*value.axes)
+
+
+def _check(handler: Func, tracked: list[Any], ragged: list[Any], args: Any, kwargs: Any) -> None:
+    if kwargs.get("out") is not None:
+        raise UnsupportedOperation("is called with out=")
+    if torch_private.in_autograd_function():
+        _check_autograd_function(handler)
+    tensors = [x for x in ragged if isinstance(x, Ragged)]
+    if Apart in map(type, tensors) and not (handler in table.SEVERAL and _has_batch(tracked)):
+        raise UnsupportedOperation("gets a tensor of its own from each sample")
+    is_first = len(tensors) == 1 and tensors[0] is (args[0] if args else kwargs.get("input"))
+    if tensors and not is_first and handler not in table.SEVERAL:
+        raise UnsupportedOperation("takes its weights or positions from a padded tensor")
+
+
+def _has_batch(tracked: list[Any]) -> bool:
+    return any(has_batch(*x.axes) for x in tracked if type(x) is Ragged)
+
+
+def _keep_batch(result: Any, x: Ragged) -> None:
+    """An unknown operation on pooled rows: if it gives as many rows, they are still the samples."""
+    if x.axes and has_batch(x.axes[0]):
+        for part in find([result], Tensor):
+            if type(part) is Tensor and part.shape[:1] == x.shape[:1]:
+                tag(part, [x.axes[0], *axes_of(part)[1:]])
+
+
+def _without_a_batch(func: Func, args: Any, kwargs: dict[str, Any], ragged: list[Any]) -> Any:
+    """With no batch among the arguments there is nothing to mix, so any call can run per sample."""
+    if not any(varies(x) or type(x) is Apart or is_padded(*getattr(x, "axes", ())) for x in ragged):
+        args, kwargs = substitute((args, kwargs), Extent, Extent.single)
+        return func(*args, **kwargs)
+    if kwargs.get("out") is not None or is_batch_norm_in_training(func, kwargs):
+        raise UnsupportedOperation("would write once for each sample")
+    if not is_in_place(func, kwargs):
+        return join(call_each(func, args, kwargs))
+    target = args[0]
+    if type(target) is Ragged and not notes_on(target).is_table:  # each sample now needs its own
+        own = [sample.clone() for sample in samples_of(target, sample_count(ragged))]
+        note_write(as_view_of(target, own[0]))
+        make_apart(target, own, target.axes)
+    if type(target) is not Apart or shares_memory(target.samples[0], target.samples[-1]):
+        raise UnsupportedOperation("writes each sample's own values to one tensor")
+    call_each(func, args, kwargs)
+    return target
+
+
+def is_batch_norm_in_training(func: Func, kwargs: dict[str, Any]) -> bool:
+    return func is torch.nn.functional.batch_norm and kwargs["training"]
+
+
+def _check_autograd_function(handler: Func) -> None:
+    """A hand-written backward doesn't know of the padding, so its forward mustn't need to."""
+    if torch.is_inference_mode_enabled():
+        return
+    if torch_private.has_saved_tensor_hooks():
+        raise UnsupportedOperation(
+            "runs in an autograd.Function under saved-tensor hooks, which lose the real sizes"
+        )
+    if handler in table.POSITIONWISE:
+        return
+    functions = [torch.autograd.Function]
+    for function in functions:
+        functions += function.__subclasses__()
+    by_code = {getattr(function.forward, "__code__", None): function for function in functions}
+    frame = inspect.currentframe()
+    while frame and frame.f_code not in by_code:
+        frame = frame.f_back
+    if frame and (function := by_code[frame.f_code]) is not CheckpointFunction:
+        raise UnsupportedOperation(f"runs in {function.__name__}, which has its own backward")
+
+
+def _torch_function(cls: type, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    is_recomputed = torch_private.in_backward_pass() and torch.is_grad_enabled()
+    if is_recomputed and not torch_private.has_function_modes():
+        RouteSizes().__enter__()  # for a checkpoint. Autograd drops it when this node is done
+    return dispatch(func, args, kwargs or {})
+
+
+class _UnlessSymbolic:
+    def __get__(self, size: Extent | None, cls: type) -> Any:
+        if size is not None and size.is_symbolic():
+            raise AttributeError("__torch_function__")
+        return MethodType(_torch_function, cls)
+
+
+Ragged.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]
+Extent.__torch_function__ = _UnlessSymbolic()  # type: ignore[attr-defined]
+
+
+class RouteSizes(TorchFunctionMode):
+    """Torch doesn't look for a size inside a slice, as in `table[:L]`, or in its Python code."""
+
+    def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if Ragged in types:  # a shortcut, unless another mode is waiting for the call
+            is_ours = not torch_private.has_function_modes() or bool(find(args, Extent))
+        else:
+            kinds = (Ragged, Extent, BatchSize) if func in _CREATIONS else (Ragged, Extent)
+            is_ours = bool(find((args, kwargs), kinds))
+        return dispatch(func, args, kwargs) if is_ours else func(*args, **kwargs)
+
+
+class EscapeGuard(torch_private.DispatchMode):
+    """A padded tensor that arrives here, from anywhere but a rule, has bypassed the table."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch_private.torch_function_is_off() and any(map(_knows_sizes, find(args, Ragged))):
+            raise UnsupportedOperation(
+                f"{func} is called from TorchScript or C++, where the sizes are lost"
+            )
+        with NoTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def untracked() -> Iterator[None]:
+    """Inside, a `Ragged` acts as the plain padded tensor that it is."""
+    with NoTorchFunction(), torch_private.without_mode(EscapeGuard):
+        yield

@@ -1,0 +1,156 @@
+"""Operations that work along some dims, and treat all the others alike."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fft
+
+from ..axes import Axes, axis_of, is_padded, per_sample, positions, real_mask, replaced, size_of
+from ..dispatch import apply
+from ..extent import Extent, find, substitute, varies
+from ..samples import call_each, join, with_leading_batch
+from ..table import Func, UnsupportedOperation, name_of, named, rule
+from ..tensor import axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
+from .layout import listed
+from .reductions import dims_in, reduction
+
+
+def along(
+    func: Func, dims: Iterable[int], args: Sequence[Any], kwargs: Any, like: Axes | None = None
+) -> Any:
+    """One call if `dims` of `args[0]` hold no padding, and else one for each sample.
+
+    The result is ragged where `like` is, which by default is as the input.
+    """
+    x, dims = args[0], dims_of(args[0], dims)
+    like, extents = axes_of(x) if like is None else like, find((args, kwargs), Extent)
+    if is_padded(*(axes_of(x)[dim] for dim in dims)) or any(map(varies, extents)):
+        return join(call_each(func, args, kwargs), like)
+    args, kwargs = substitute((args, kwargs), Extent, Extent.single)
+    result = func(harmless(x), *args[1:], **kwargs)
+    shape = (result if isinstance(result, Tensor) else result[0]).shape
+    for dim in (dim for dim in dims if like[dim]):  # ragged, with equal sizes in this batch
+        like = replaced(like, [dim], axis_of(size_of(like[dim]) * 0 + shape[dim]))
+    return tag(result, like)
+
+
+# Where the `dim` argument comes after the input, if there is one, and its default.
+_DIM_ARGUMENT = {
+    **dict.fromkeys(named("softmin glu sort argsort"), (0, -1)),
+    **dict.fromkeys(named("topk", fft.fft, fft.ifft, fft.rfft, fft.irfft), (1, -1)),
+    **dict.fromkeys(named("roll", F.normalize), (1, None)),
+    **dict.fromkeys(named("channel_shuffle local_response_norm"), (None, 1)),
+    **dict.fromkeys(named("pixel_shuffle pixel_unshuffle"), (None, (-3, -2, -1))),
+    **{getattr(F, f"lp_pool{n}d"): (None, tuple(range(-n, 0))) for n in (1, 2, 3)},
+}
+
+
+@rule(*_DIM_ARGUMENT)
+def along_dim(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    dims = dims_in(input, args, kwargs, *_DIM_ARGUMENT[func])
+    is_fixed = name_of(func) == "topk" and not find((args, kwargs), Extent)
+    like = replaced(axes_of(input), dims) if is_fixed else None
+    return along(func, dims, (input, *args), kwargs, like)
+
+
+@rule("softmax log_softmax")
+def softmax(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    dims = dims_of(input, dims_in(input, args, kwargs))
+    if not is_padded(*(axes_of(input)[dim] for dim in dims)):
+        return tag(func(input, *args, **kwargs), axes_of(input))
+    result = tag(func(for_softmax(input, dims), *args, **kwargs), axes_of(input))
+    return filled(result, 0, dims) if "log" in name_of(func) else result
+
+
+def for_softmax(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """-inf in the padding of `dims`. Rows that are padding are 0, since all -inf would give NaN."""
+    axes = axes_of(x)
+    rows = real_mask(axes, set(range(x.dim())) - set(dims), x.device)
+    filler = x.new_zeros(rows.shape).masked_fill(rows, -torch.inf)
+    return x.where(real_mask(axes, device=x.device), filler)
+
+
+@rule("cumsum cumprod cummax cummin logcumsumexp")
+def scan(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """It runs from the start, so it reaches the padding last."""
+    x = in_order(input, dims_in(input, args, kwargs))
+    return tag(func(harmless(x), *args, **kwargs), axes_of(x))
+
+
+@rule("tril triu tril_ triu_")
+def triangle(func: Func, input: Tensor, diagonal: Any = 0) -> Tensor:
+    x = in_order(input, [-2, -1])
+    if x is not input and name_of(func).endswith("_"):
+        raise UnsupportedOperation("writes to dims that were merged")
+    return tag(func(x, int(diagonal)), axes_of(x))
+
+
+@rule("flip")
+def flip(func: Func, input: Tensor, *arguments: Any, dims: Any = None) -> Tensor:
+    for dim in dims_of(input, listed(arguments or [dims])):
+        x, size = in_order(input, [dim]), shape_of(input)[dim]
+        axes = axes_of(x)
+        if varies(size):
+            input = take(x, dim, per_sample(size - 1, axes) - positions(axes, dim), axes[dim])
+        else:
+            input = tag(x.flip(dim), axes)
+    return input
+
+
+@rule(F.pad)
+def pad(
+    func: Func, input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None
+) -> Tensor:
+    amounts = {input.dim() - 1 - i // 2: pad[i : i + 2] for i in range(0, len(pad), 2)}
+    dims = [dim for dim, pair in amounts.items() if find(pair, Extent) or any(pair)]
+    # Mirroring, cutting, and amounts that vary all start from each sample's own edge.
+    if mode != "constant" or find(pad, Extent) or min(pad, default=0) < 0 or abs(value or 0) > 1e4:
+        return along(func, dims, (input, pad, mode, value), {})
+    x = in_order(input, dims)
+    axes = list(axes_of(x))
+    for dim in dims:
+        axes[dim] = axis_of(shape_of(x)[dim] + sum(amounts[dim]))
+    x = filled(x, value or 0, [dim for dim in dims if amounts[dim][1]])
+    return tag(func(x, pad, mode, value), axes)
+
+
+@rule(" ".join(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)))
+def adaptive_pool(func: Func, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    dims = dims_of(input, range(-int(name_of(func)[-2]), 0))
+    sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * len(dims)
+    if "avg" in name_of(func) and all(type(n) is int and n == 1 for n in sizes):
+        return reduction(torch.mean, input, dims, keepdim=True)
+    return _resample(func, input, dims, output_size, (), {})
+
+
+@rule(F.interpolate)
+def interpolate(func: Func, input: Tensor, size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    return _resample(func, input, range(2, input.dim()), size, args, kwargs)
+
+
+def _resample(func: Func, x: Tensor, dims: Any, size: Any, args: Any, kwargs: Any) -> Tensor:
+    sizes = size if isinstance(size, tuple | list) else [size] * len(dims)
+    for extent in find(sizes, Extent)[:1]:
+        x = with_leading_batch(x, len(extent.values))
+    like = list(axes_of(x))
+    for dim, n in zip(dims, sizes, strict=False):
+        like[dim] = like[dim] if n is None else axis_of(n) if type(n) is Extent else ()
+    return along(func, dims, (x, size, *args), kwargs, like)
+
+
+@rule(torch.stft, Tensor.stft)
+def stft(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    *rows, time = axes_of(input)
+    like = [*rows, (), time] + [()] * (kwargs.get("return_complex") is False)
+    dims_of(input, -1)
+    return join(call_each(func, (input, *args), kwargs), like)
+
+
+@rule("diff", several=True)
+def diff(
+    func: Func, input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+) -> Tensor:
+    x = apply(torch.cat, [part for part in (prepend, input, append) if part is not None], dim)
+    return along(func, [dim], (x, n, dim), {})

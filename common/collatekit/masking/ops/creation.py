@@ -1,0 +1,119 @@
+"""Tensors that get their shape from sizes. With no batch dim, the samples share one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..axes import Axis, Part, axis_of, has_batch, width_of
+from ..dispatch import apply
+from ..extent import BatchSize, Extent, find, for_all, substitute
+from ..table import Func, UnsupportedOperation, name_of, rule
+from ..tensor import axes_of, harmless, shape_of, tag
+from .layout import listed, reshape
+
+
+def _axis(size: Any) -> Axis:
+    """The state of an RNN on `x.view(B * L, W, D)` has rows that are laid out as those of x."""
+    return getattr(size, "origin", ()) or axis_of(size)
+
+
+def _width(size: Any) -> int:
+    return math.prod(part.width for part in _axis(size)) if type(size) is Extent else size
+
+
+def _with_batch(axes: list[Axis], widths: Sequence[int]) -> list[Axis]:
+    """`len(x)` is a bare int, so a first dim that is as long as the batch is taken for it."""
+    counts = {len(part.sizes) for axis in axes for part in axis if part.sizes}
+    if counts and not has_batch(*axes) and not axes[0] and counts == {widths[0]}:
+        return [(Part(widths[0], is_batch=True),), *axes[1:]]
+    if sum(map(has_batch, axes)) > 1:
+        raise UnsupportedOperation("would have the batch in two dims")
+    return axes
+
+
+@rule("zeros ones empty full rand randn new_zeros new_ones new_empty new_full", several=True)
+def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
+    owner, arguments = (args[:1], args[1:]) if name_of(func).startswith("new_") else ((), args)
+    arguments = arguments or (kwargs.pop("size"),)
+    sizes, rest = listed(arguments), arguments[1:] if isinstance(arguments[0], tuple | list) else ()
+    widths = [_width(size) for size in sizes]
+    axes = _with_batch([_axis(size) for size in sizes], widths)
+    numbers = find((rest, kwargs), Extent)  # as in full([B], L)
+    rest, kwargs = substitute((rest, kwargs), Extent, width_of)
+    result = tag(func(*owner, widths, *rest, **kwargs), axes)
+    if numbers:
+        return apply(torch.add, result.zero_(), numbers[0]).to(result.dtype)
+    if "empty" in name_of(func):
+        return result.zero_()
+    return harmless(result, 0) if "full" in name_of(func) else result
+
+
+@rule("new_tensor")
+def new_tensor(func: Func, input: Tensor, data: Any, **options: Any) -> Tensor:
+    return apply(torch.tensor, data, **{"dtype": input.dtype, "device": input.device} | options)
+
+
+@rule("arange")
+def arange(func: Func, *numbers: Any, **options: Any) -> Tensor:
+    numbers = numbers or (options.pop("end"),)
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    if type(end) is not Extent or "step" in options or not for_all(step > 0):
+        raise UnsupportedOperation("counts from a size, or downwards")
+    start, step = substitute((start, step), Extent, Extent.single)
+    sizes = end.map(lambda stop: max(math.ceil((stop - start) / step), 0))
+    return tag(func(start, width_of(end), step, **options), [axis_of(sizes)])
+
+
+@rule("expand broadcast_to")
+def expand(func: Func, input: Tensor, *arguments: Any, size: Any = None) -> Tensor:
+    sizes = listed(arguments or [size])
+    added = len(sizes) - input.dim()
+    shape, axes = [1] * added + [*shape_of(input)], [()] * added + [*axes_of(input)]
+    for dim, (old, new) in enumerate(zip(shape, sizes, strict=True)):
+        if type(new) is int and new == -1:
+            sizes[dim] = old
+        elif for_all(old == new):
+            axes[dim] = axes[dim] or _axis(new)
+        elif for_all(old == 1):
+            axes[dim] = _axis(new)
+        else:
+            raise UnsupportedOperation(f"of {shape} to {sizes} doesn't fit every sample")
+    physical = [1] * added + [*input.shape]
+    widths = [n if n != 1 else _width(size) for n, size in zip(physical, sizes, strict=True)]
+    return tag(input.expand(widths), _with_batch(axes, widths))
+
+
+@rule("expand_as", several=True)
+def expand_as(func: Func, input: Tensor, other: Tensor) -> Tensor:
+    return apply(Tensor.expand, input, shape_of(other))
+
+
+def _repeated(x: Tensor, counts: dict[int, Any], outer: bool) -> Tensor:
+    """A new dim of `counts[dim]` beside each `dim`, which is then merged with it."""
+    for dim, count in counts.items():
+        shape, new = [*shape_of(x)], dim + (not outer)
+        wide = apply(Tensor.unsqueeze, x, new)
+        wide = expand(Tensor.expand, wide, [count if d == new else -1 for d in range(wide.dim())])
+        shape[dim] = count if type(count) is BatchSize and shape[dim] == 1 else shape[dim] * count
+        x = reshape(Tensor.reshape, wide, shape)
+    return tag(x.clone(memory_format=torch.contiguous_format), axes_of(x))
+
+
+@rule("repeat tile")
+def repeat(func: Func, input: Tensor, *arguments: Any) -> Tensor:
+    counts = listed(arguments)
+    counts = [1] * (input.dim() - len(counts)) + counts
+    while input.dim() < len(counts):
+        input = apply(Tensor.unsqueeze, input, 0)
+    changed = {dim: n for dim, n in enumerate(counts) if type(n) is not int or n != 1}
+    return _repeated(input, changed, outer=True)
+
+
+@rule("repeat_interleave")
+def repeat_interleave(func: Func, input: Tensor, repeats: Any, dim: int) -> Tensor:
+    if isinstance(repeats, Tensor):
+        raise UnsupportedOperation("repeats each position its own number of times")
+    return _repeated(input, {dim % input.dim(): repeats}, outer=False)

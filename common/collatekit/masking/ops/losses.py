@@ -1,0 +1,76 @@
+"""Losses. As in any batch they sum or average over all samples, but over real positions only."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..axes import has_batch, is_padded, is_ragged, real_mask
+from ..dispatch import apply
+from ..lining import broadcast, line_up
+from ..table import Func, UnsupportedOperation, rule
+from ..tensor import axes_of, filled, harmless, tag, without
+from .along import for_softmax
+
+
+def _reduction(options: dict[str, Any]) -> str:
+    if options.get("size_average") is not None or options.get("reduce") is not None:
+        raise UnsupportedOperation("is called with size_average= or reduce=")
+    return options.pop("reduction", "mean")
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction == "batchmean":
+        rows = real_mask(axes_of(losses), [0]).expand(len(losses), *[-1] * (losses.dim() - 1))
+        if rows.numel() != len(losses):
+            raise UnsupportedOperation("divides by a size that differs between the samples")
+        return apply(torch.sum, losses) / int(rows.sum())
+    return losses if reduction == "none" else apply(getattr(torch, reduction), losses)
+
+
+@rule(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, several=True)
+@rule(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.poisson_nll_loss)
+def by_position(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    reduction, names = _reduction(options), [k for k in options if isinstance(options[k], Tensor)]
+    if names and "binary" not in func.__name__:
+        raise UnsupportedOperation("is given weights")
+    tensors, axes = broadcast([input, target, *(options[name] for name in names)])
+    input, target, *weights = map(harmless, tensors)
+    options |= dict(zip(names, weights, strict=True))
+    return _reduced(tag(func(input, target, reduction="none", **options), axes), reduction)
+
+
+@rule(F.cross_entropy, F.nll_loss, several=True)
+def by_class(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    reduction, is_soft = _reduction(options), target.is_floating_point()
+    rows = ("rows", *range(input.dim() - 2))
+    labels = (rows[0], "classes", *rows[1:])
+    if input.dim() < 2:
+        raise UnsupportedOperation("needs a batch dim")
+    [input, target], found = line_up([input, target], [labels, labels if is_soft else rows])
+    axes = [found[label] for label in rows]
+    if has_batch(found["classes"]):
+        raise UnsupportedOperation("takes the samples for its classes")
+    if is_padded(found["classes"]):  # it points at a position, as a question's answer does
+        if is_soft or options.get("label_smoothing"):
+            without(input, 1)
+        input = for_softmax(input, [1])
+    if is_soft:
+        return _reduced(tag(func(input, target, reduction="none", **options), axes), reduction)
+    target = filled(tag(target.view_as(target), axes), options["ignore_index"])
+    result = func(input, target, reduction=reduction, **options)
+    return tag(result, axes) if reduction == "none" else result
+
+
+@rule(F.ctc_loss, several=True)
+def ctc(func: Func, log_probs: Tensor, targets: Tensor, *lengths: Tensor, **options: Any) -> Tensor:
+    """It reads no further than the lengths, which the model works out from its shapes."""
+    if not all(isinstance(n, Tensor) for n in lengths) or log_probs.dim() != 3:
+        raise UnsupportedOperation("needs a batch dim, and its lengths as tensors")
+    labels = [("time", "rows", "classes"), ("rows",), ("rows",)]
+    [x, *own], found = line_up([log_probs, *lengths], labels)
+    if not has_batch(found["rows"]) or (is_ragged(*axes_of(targets)) and targets.dim() != 2):
+        raise UnsupportedOperation("needs the batch in dim 1, and a row of targets for each sample")
+    result = func(x, targets, *own, **options)
+    return tag(result, [found["rows"]] * result.dim())

@@ -1,0 +1,41 @@
+"""Recurrent layers run on a packed sequence, so each sample stops, and turns round, at its end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from ..axes import is_padded, real_mask
+from ..extent import substitute
+from ..lining import line_up
+from ..table import Func, UnsupportedOperation, rule
+from ..tensor import in_order, tag, without
+
+
+@rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, several=True)
+def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor, ...]:
+    *settings, batch_first = rest
+    if input.dim() != 3:
+        raise UnsupportedOperation("is given a PackedSequence")
+    without(input, -1)
+    time = int(batch_first)
+    states = [state] if isinstance(state, Tensor) else state  # each [layers, rows, H]
+    labels = [("rows", "time", "in") if batch_first else ("time", "rows", "in")]
+    labels += [("layers", "rows", f"state {index}") for index in range(len(states))]
+    [x, *states], found = line_up([in_order(input, [time]), *states], labels)
+    state = states[0] if len(states) == 1 else states
+    axes = [found[labels[0][0]], found[labels[0][1]], ()]
+    if not is_padded(found["time"]):
+        output, *last = func(x, state, *rest)
+    else:
+        lengths = real_mask(axes, [time]).sum(time).flatten()
+        if not lengths.all():
+            raise UnsupportedOperation(f"gets nothing from sample {int(lengths.argmin())}")
+        packed = pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
+        state = substitute(state, Tensor, lambda s: s.index_select(1, packed.sorted_indices))
+        data, *last = func(packed.data, packed.batch_sizes, state, *settings)
+        packed = PackedSequence(data, *packed[1:])
+        output, _ = pad_packed_sequence(packed, batch_first, total_length=x.shape[time])
+        last = [s.index_select(1, packed.unsorted_indices) for s in last]
+    return tag(output, axes), *tag(last, [(), found["rows"], ()])

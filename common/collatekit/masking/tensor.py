@@ -1,0 +1,139 @@
+"""`Ragged`: a padded tensor that knows its axes, and what a rule may do with its padding.
+
+The padding holds any finite values, and no gradient. A rule that would read it fills it first, and
+one that could leave inf or NaN in it cleans up. So a linear layer needs no mask at all.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .axes import Axes, Axis, axis_of, has_batch, is_padded, real_mask, replaced, size_of
+from .extent import Shape
+from .table import UnsupportedOperation
+from .views import as_view_of
+
+
+class Ragged(Tensor):
+    """One without a batch, such as `arange(L)`, is shared: each sample has a prefix of it."""
+
+    axes: tuple[Axis, ...]
+
+
+class Apart(Ragged):
+    """No batch dim, and yet other values for each sample, as in `linspace(0, 1, L)`."""
+
+    samples: list[Tensor]  # its own values are a stand-in
+
+
+def tag(result: Any, axes: Axes) -> Any:
+    """Mark a rule's result, or each tensor in it, as having these axes."""
+    if not isinstance(result, Tensor):
+        return type(result)([tag(part, axes) for part in result])
+    if any(axes) or isinstance(result, Ragged):
+        # Not as_subclass: that makes a view, and in-place operations on views slow autograd down.
+        result.__class__ = Ragged
+        result.axes = tuple(axes)  # type: ignore[attr-defined]
+    return result
+
+
+def axes_of(x: Tensor) -> tuple[Axis, ...]:
+    return x.axes if isinstance(x, Ragged) else ((),) * x.dim()
+
+
+def shape_of(x: Tensor) -> Shape:
+    return Shape(size_of(axis) if axis else n for axis, n in zip(axes_of(x), x.shape, strict=True))
+
+
+def dims_of(x: Tensor, dims: int | Iterable[int]) -> list[int]:
+    """`dims` counted from the front, for an operation that would mix samples along the batch."""
+    return _dims_of(axes_of(x), (dims,) if isinstance(dims, int) else tuple(dims))
+
+
+@lru_cache(maxsize=256)
+def _dims_of(axes: Axes, dims: Sequence[int]) -> list[int]:
+    if has_batch(*(axes[dim] for dim in dims)):
+        raise UnsupportedOperation("works across the batch dim, which mixes the samples")
+    return [dim % len(axes) for dim in dims]
+
+
+def without(x: Tensor, dims: int | Iterable[int]) -> list[Axis]:
+    """The axes of `x`, for an operation that needs `dims` to have one size in all samples."""
+    axes, dims = axes_of(x), dims_of(x, dims)
+    for dim in dims:
+        if is_padded(axes[dim]):
+            raise UnsupportedOperation(
+                f"needs one size in dim {dim}, and gets {size_of(axes[dim])!r}"
+            )
+    return replaced(axes, dims)
+
+
+def _padded_dims(x: Tensor, dims: Iterable[int] | None) -> list[int]:
+    axes = axes_of(x)
+    return [dim for dim in (range(len(axes)) if dims is None else dims) if is_padded(axes[dim])]
+
+
+def filled(x: Tensor, value: float, dims: Iterable[int] | None = None) -> Tensor:
+    """`x` with `value` in the padding of `dims`. It may be `x` itself."""
+    if not (dims := _padded_dims(x, dims)):
+        return x
+    real = real_mask(axes_of(x), dims, x.device)
+    return tag(x.where(real, x.new_full((), value)), axes_of(x))
+
+
+def zeroed(x: Tensor, dims: Iterable[int] | None = None) -> Tensor:
+    """The values of `filled(x, 0)`, by a quicker product. In float16, padding may overflow."""
+    if not x.is_floating_point() or x.dtype == torch.float16:
+        return filled(x, 0, dims)
+    dims = _padded_dims(x, dims)
+    return x * real_mask(axes_of(x), dims, x.device, x.dtype) if dims else x
+
+
+def harmless(x: Tensor, value: float | None = None) -> Tensor:
+    """`x` with padding that is safe for log or division, and that stops a NaN gradient."""
+    if not has_batch(*axes_of(x)):  # what is padding for one sample is real for another
+        return x
+    return filled(x, value if value is not None else 0.5 if x.is_floating_point() else 1)
+
+
+def real_places(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Where the real positions are, once `dims` are flattened. It is worked out on the host."""
+    shape = tuple(n if dim in dims else 1 for dim, n in enumerate(x.shape))
+    return _real_places(axes_of(x), shape, x.device, torch.is_inference_mode_enabled())
+
+
+@lru_cache(maxsize=32)
+def _real_places(axes: Axes, shape: Sequence[int], device: Any, inference: bool) -> Tensor:
+    return real_mask(axes).expand(*shape).flatten().nonzero()[:, 0].to(device)
+
+
+def take(x: Tensor, dim: int, places: Tensor, axis: Axis) -> Tensor:
+    """Each sample's own `places` along `dim`, which then is `axis`. They broadcast against `x`."""
+    shape = [places.shape[d] if d == dim else n for d, n in enumerate(x.shape)]
+    index = places.clamp(0, x.shape[dim] - 1).to(x.device).expand(shape)
+    return tag(x.gather(dim, index), replaced(axes_of(x), [dim], axis))
+
+
+def regrouped(x: Tensor, dim: int, axis: Axis, real: Tensor | None = None) -> Tensor:
+    """`x` with the `real` positions along `dim` moved, in order, to where `axis` has its own."""
+    real = real_mask(axes_of(x), [dim]) if real is None else real
+    if not is_padded(axis) and real.all():
+        return tag(x.view_as(x), replaced(axes_of(x), [dim], axis))
+    wanted = real_mask(replaced(axes_of(x), [dim], axis), [dim])
+    sources = (~real).argsort(dim=dim, stable=True)
+    if is_padded(axis):
+        sources = sources.take_along_dim((wanted.cumsum(dim) - 1).clamp(min=0), dim)
+    else:
+        sources = sources.narrow(dim, 0, int(size_of(axis)))
+    return take(x, dim, sources, axis)
+
+
+def in_order(x: Tensor, dims: Iterable[int]) -> Tensor:
+    """`x` with no padding between the real positions of `dims`, as a flattened H x W has."""
+    for dim in dims_of(x, dims):
+        if len(axis := axes_of(x)[dim]) > 1:
+            x = as_view_of(x, regrouped(x, dim, axis_of(size_of(axis))))
+    return x

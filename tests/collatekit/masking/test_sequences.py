@@ -1,0 +1,252 @@
+"""Models of text, features and audio, written with no mask anywhere."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from collatekit import Pad, Padded, UnsupportedOperation, masked
+
+from .helpers import Model, assert_exact_in_time, assert_same, pad_time, sequences, tokens
+
+# With as many samples as features, equal lengths, a single sample, and a single step.
+LENGTHS = pytest.mark.parametrize("lengths", [(5, 2, 7, 4), (3, 3), (4,), (1, 6)])
+
+
+@LENGTHS
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_stacked_bidirectional_rnn_is_exact_with_its_states(kind, batch_first, lengths):
+    rnn = kind(4, 3, num_layers=2, bidirectional=True, batch_first=batch_first)
+    model = Model(lambda m, x, h: m.rnn(x if batch_first else x.transpose(0, 1), h), rnn=rnn)
+    samples, given = sequences(lengths), torch.randn(2, 4, len(lengths), 3).double()
+
+    def run(model, x, state):
+        output, last = model(x, tuple(state) if kind is nn.LSTM else state[0])
+        return output, torch.cat(last) if kind is nn.LSTM else last
+
+    output, last = run(masked(model), pad_time(samples), given)
+    each = [run(model, x[None], given[:, :, [i]]) for i, x in enumerate(samples)]
+    assert isinstance(output, Padded)  # batch-first, while the states are as the model has them
+    alone = [output.squeeze(0 if batch_first else 1) for output, _ in each]
+    assert_same(model, [*output.unbind(), last], [*alone, torch.cat([h for _, h in each], 1)])
+
+
+def heads_in_the_batch(m, x):
+    batch, length, _ = x.shape
+    q = x.view(batch, length, 2, 2).transpose(1, 2).reshape(batch * 2, length, 2)
+    scores = torch.baddbmm(torch.full((length, length), -math.inf).double().triu(1), q, q.mT)
+    mixed = torch.bmm(scores.softmax(-1), q).view(-1, 2, length, 2)
+    return mixed.transpose(1, 2).reshape(batch, length, -1)
+
+
+def rotary(m, x):
+    angles = torch.outer(torch.arange(x.size(1)).double(), torch.tensor([1.0, 0.1]).double())
+    turned = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2)) * torch.polar(
+        angles * 0 + 1, angles
+    )
+    return torch.view_as_real(turned).flatten(-2)
+
+
+def sinusoids(m, x):
+    table, steps = torch.zeros(x.size(1), 4), torch.arange(0, x.size(1))[:, None]
+    table[:, 0::2], table[:, 1::2] = steps.sin(), steps.cos()
+    return x + table
+
+
+def class_token(m, x):
+    x = torch.cat([m.table[:1].expand(x.shape[0], -1, -1), x], 1)
+    return m.attention(x + m.table[: x.size(1)], x, x)[0][:, 0]
+
+
+def local_window(m, x):
+    steps = torch.arange(x.size(1))
+    return m.attention(x, x, x, attn_mask=(steps[:, None] - steps).abs() > 1)[0]
+
+
+def shift_right(m, x):
+    shifted = x.new_zeros(x.shape)
+    shifted[:, 1:], shifted[:, 0] = x[:, :-1], 7
+    return shifted
+
+
+def into_a_buffer(m, x):
+    buffer = torch.zeros(len(x), 9, 4, dtype=x.dtype)
+    buffer[:, : x.size(1)] = x
+    return buffer.flatten(1)
+
+
+def spectrogram(m, x):
+    spectrum = torch.stft(
+        x.flatten(1), 4, 2, window=torch.hann_window(4).double(), return_complex=True
+    )
+    return (spectrum.abs() + 1).log()
+
+
+def causal_mean(m, x):
+    length = x.size(1)
+    return (torch.ones(length, length).double().tril() @ (x + m.table[:length])).sin() / length
+
+
+def masks_of_its_own(m, x):
+    return m.attention(x, x, x, key_padding_mask=x[..., 0] < x[:, :1, 0])[1]
+
+
+STEPS = {
+    "last step": lambda m, x: x[:, -1] + x[torch.arange(len(x)), x[..., 0].argmax(1)],
+    "flip, cumsum and cat": lambda m, x: torch.cat([x.flip(1), x.cumsum(1)], 1),
+    "attention pooling": lambda m, x: (x[..., :1].softmax(1) * x).sum(1),
+    "mean by hand": lambda m, x: x.sum(1) / x.size(1),
+    "learned queries": lambda m, x: m.attention(m.table[:2].repeat(len(x), 1, 1), x, x)[0],
+    "weights of each head": lambda m, x: m.attention(x, x, x, average_attn_weights=False)[1],
+    "added keys": lambda m, x: m.biased(x, x, x)[1],
+    "grouped queries": lambda m, x: F.scaled_dot_product_attention(
+        torch.stack([x, -x, x * 2, x.sin()], 1),
+        *[torch.stack([x, x.cos()], 1)] * 2,
+        enable_gqa=True,
+    ),
+    "rows": lambda m, x: torch.addmm(m.table[0], x.view(-1, 4), m.table[:4]).view(x.shape),
+    "time-major rows": lambda m, x: (
+        x.transpose(0, 1).flatten(0, 1).tanh().unflatten(0, (-1, len(x))).transpose(0, 1)
+    ),
+    "pairs of frames": lambda m, x: x[:, : x.size(1) // 2 * 2].reshape(len(x), -1, 8).sum(1),
+    "neighbours": lambda m, x: (
+        (x[:, None] - x[:, :, None] - 1).norm(dim=3).amin(2)
+        + x.diff(dim=1, prepend=x[:, :1]).sum(2)
+    ),
+    "gather": lambda m, x: x.gather(1, x.argsort(1)[:, :1]),
+    "time-major zeros": lambda m, x: (
+        x + x.new_ones(x.size(1), x.size(0), 4).cumsum(0).transpose(0, 1)
+    ),
+    "checkpointed": lambda m, x: checkpoint(causal_mean, m, x, use_reentrant=False),
+    "checkpointed, reentrant": lambda m, x: checkpoint(causal_mean, m, x, use_reentrant=True),
+    **{
+        f.__name__: f
+        for f in (
+            heads_in_the_batch,
+            rotary,
+            sinusoids,
+            class_token,
+            local_window,
+            shift_right,
+            into_a_buffer,
+            spectrogram,
+            masks_of_its_own,
+        )
+    },
+}
+
+
+@LENGTHS
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_on_embedded_tokens_is_exact(name, lengths):
+    model = Model(
+        lambda m, ids: STEPS[name](m, m.embedding(ids - 1)),
+        embedding=nn.Embedding(30, 4),
+        table=nn.Parameter(torch.randn(9, 4)),
+        attention=nn.MultiheadAttention(4, 2, batch_first=True),
+        biased=nn.MultiheadAttention(4, 2, batch_first=True, add_bias_kv=True, add_zero_attn=True),
+    )
+    assert_exact_in_time(model, [torch.randperm(29)[:length] + 1 for length in lengths])
+    assert not torch.overrides.has_torch_function([model.table])  # no mode is left on
+
+
+@LENGTHS
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_a_transformer_is_exact_on_sources_and_targets(batch_first, training, lengths):
+    def translate(m, source, target):
+        future = m.net.generate_square_subsequent_mask(target.size(1), dtype=torch.float64)
+        swap = (lambda x: x) if batch_first else (lambda x: x.transpose(0, 1))
+        return swap(m.net(swap(source), swap(target), tgt_mask=future))
+
+    net = nn.Transformer(4, 2, 2, 2, 8, dropout=0, batch_first=batch_first)
+    model = Model(translate, net=net).train(training)
+    sources, targets = sequences(lengths), sequences([n + 2 for n in reversed(lengths)])
+    assert_exact_in_time(model, sources, targets)
+    with torch.no_grad():  # where torch has a fused path
+        last = masked(model)(pad_time(sources), pad_time(targets)).unbind()[-1]
+        torch.testing.assert_close(last, model(sources[-1][None], targets[-1][None])[0])
+
+
+def flat_cross_entropy(x, y, **options):
+    return F.cross_entropy(x.reshape(-1, 4), y.reshape(-1), **options)
+
+
+LOSSES = {
+    "flat": flat_cross_entropy,
+    "weighted": lambda x, y: flat_cross_entropy(
+        x, y, weight=torch.arange(4.0).double(), label_smoothing=0.1
+    ),
+    "classes in dim 1": lambda x, y: F.nll_loss(x.log_softmax(2).mT, y, reduction="sum"),
+    "soft": lambda x, y: F.cross_entropy(x.mT, F.one_hot(y, 4).double().mT),
+    "by hand": lambda x, y: -x.log_softmax(2).gather(2, y[..., None]).mean(),
+    "by count": lambda x, y: x.square().sum() / x.numel() + x.sum() / (x.size(0) * x.size(1)),
+    "chosen tokens": lambda x, y: F.cross_entropy(x[y != 1], y[y != 1]),
+    "squared": lambda x, y: F.mse_loss(x[..., 0], y.double()),
+    "binary": lambda x, y: F.binary_cross_entropy(x[..., 0].sigmoid(), (y > 1).double()),
+    "divergence": lambda x, y: (
+        F.kl_div(x.flatten(0, 1), x.flatten(0, 1).exp(), reduction="batchmean")
+        + F.kl_div(x.flatten(0, 1), x.flatten(0, 1).sigmoid(), reduction="batchmean")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_inside_the_model_is_over_real_positions(name):
+    model = Model(lambda m, x, y: LOSSES[name](m.head(x), y), head=nn.Linear(4, 4))
+    samples, labels = sequences(), [y % 4 for y in tokens()]
+    # These steps treat each position alike, so the samples can be joined into one.
+    expected = model(torch.cat(samples)[None], torch.cat(labels)[None])
+    assert_same(model, [masked(model)(pad_time(samples), pad_time(labels))], [expected])
+
+
+def ctc(m, x, y):
+    scores = m.head(x).log_softmax(2).transpose(0, 1)
+    lengths = [torch.full((x.size(0),), n, dtype=torch.long) for n in (x.size(1), y.size(1))]
+    return F.ctc_loss(scores, y % 3 + 1, *lengths)
+
+
+def answer_position(m, x, y):
+    return F.cross_entropy(m.head(x)[..., 0], y[:, 0] % 2)
+
+
+@pytest.mark.parametrize("loss", [ctc, answer_position])
+def test_a_loss_per_sample_is_averaged_over_the_batch(loss):
+    model, samples, labels = Model(loss, head=nn.Linear(4, 4)), sequences(), tokens((2, 1, 3, 2))
+    each = torch.stack([model(x[None], y[None]) for x, y in zip(samples, labels, strict=True)])
+    assert_same(model, [masked(model)(pad_time(samples), pad_time(labels))], [each.mean()])
+
+
+def test_a_loss_that_divides_by_each_samples_size_is_refused():
+    with pytest.raises(UnsupportedOperation, match="varies by sample"):
+        masked(Model(lambda m, x: x.sum() / x.size(1)))(pad_time(sequences()))
+
+
+def test_an_rnn_that_runs_along_the_batch_is_refused():
+    with pytest.raises(UnsupportedOperation, match=r"GRU.*across the batch"):
+        masked(nn.GRU(4, 3).double())(pad_time(sequences()))
+
+
+def test_sentences_of_documents_go_through_one_rnn():
+    def read(m, x):
+        batch, sentences, words, _ = x.shape
+        return m.rnn(x.view(batch * sentences, words, 4))[1][0].view(batch, sentences, -1).mean(1)
+
+    model = Model(read, rnn=nn.GRU(4, 3, batch_first=True))
+    documents = [torch.randn(*size, 4).double() for size in [(2, 5), (4, 3), (1, 1)]]
+    together = masked(model)(Pad(torch.nan, dims=(0, 1))(documents))
+    assert_same(model, list(together), [model(x[None])[0] for x in documents])
+
+
+def test_a_training_step_reads_no_value_back():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = Model(
+        lambda m, x: m.layer(m.norm(x.mT).mT)[:, -1].sum(), layer=layer, norm=nn.BatchNorm1d(4)
+    )
+    masked(model.to("meta"))(pad_time(sequences()).to("meta")).backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
