@@ -3,14 +3,17 @@
 When a new version of torch breaks something, look here first.
 """
 
+import inspect
 import json
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # The only way to see a call that TorchScript or C++ makes, past `__torch_function__`.
@@ -116,6 +119,12 @@ def below_autograd() -> bool:
     keys, is_excluded = torch._C.DispatchKey, torch._C._dispatch_tls_is_dispatch_key_excluded
     in_kernel = is_excluded(keys.AutogradFunctionality) and not torch.is_inference_mode_enabled()
     return in_kernel or is_excluded(keys.ZeroTensor)
+
+
+def in_checkpoint_check() -> bool:
+    """A checkpoint compares the shapes that it recomputed. Only the stack shows who is asking."""
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 6)
+    return any(frame.f_code is checkpoint._default_meta_extractor.__code__ for frame, _ in frames)
 
 
 def write_count(tensor: Tensor) -> int:

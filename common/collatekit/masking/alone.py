@@ -213,8 +213,8 @@ class Samples:
         }
         dims = list(fitting) if has_batch(*given) else []
         if len(dims) > 1:  # as in a state of [1, 1, H]
-            doubled = self._dims_that_follow(self._twice, place, first) or []
-            dims.sort(key=lambda dim: dim not in doubled)
+            doubled = self._dims_that_follow(self._twice, place, first)
+            dims = [dim for dim in dims if doubled is None or dim in doubled]
         return replaced(like, dims[:1], fitting[dims[0]]) if dims else like
 
 

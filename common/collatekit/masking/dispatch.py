@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from .._core import torch_private
-from .._core.torch_private import NoTorchFunction
+from .._core.torch_private import NoTorchFunction, below_autograd, in_checkpoint_check
 from . import table
 from .axes import has_batch, is_padded, is_ragged
 from .extent import BatchSize, Extent, find, substitute, varies
@@ -30,8 +30,8 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return handler(func, *args, **kwargs)  # type: ignore[misc]
     try:
         with NoTorchFunction(), torch_private.without_mode(EscapeGuard):
-            if torch_private.in_backward_pass() and torch_private.below_autograd():
-                return func(*args, **kwargs)  # for a FLOP counter, say, which means the padded
+            if torch_private.in_backward_pass() and (below_autograd() or in_checkpoint_check()):
+                return func(*args, **kwargs)  # torch's own tools mean the padded tensor
             return apply(func, *args, **kwargs)
     except UnsupportedOperation as error:
         error.args = (f"{name_of(func)} {error}",)

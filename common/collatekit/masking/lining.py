@@ -84,7 +84,8 @@ def _plan(
             continue
         size = size_of(axis) if axis else width
         if not for_all(size == size_of(wanted)) or has_batch(axis, wanted):
-            raise UnsupportedOperation(f"meets the sizes {size_of(wanted)!r} and {size!r}")
+            hint = "" if axis else ". If that is a padded mask or label, give it as a Padded"
+            raise UnsupportedOperation(f"meets the sizes {size_of(wanted)!r} and {size!r}{hint}")
         moves.append((index, label))
 
     batch = [label for label, axis in axes.items() if has_batch(axis)]

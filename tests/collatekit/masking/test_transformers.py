@@ -88,3 +88,28 @@ def test_the_loss_is_the_mean_over_real_tokens(auto, kind, counted):
 def test_a_classifier_is_exact(kind):
     net = build("AutoModelForSequenceClassification", kind, **TEXT)
     assert_exact_in_time(Model(lambda m, x: m.net(x).logits, net=net), tokens(), tolerance=FLOAT32)
+
+
+def test_the_loss_of_an_answers_position_is_the_mean_over_the_questions():
+    net, ids = build("AutoModelForQuestionAnswering", "bert", **TEXT), tokens()
+    starts = torch.tensor([1, 5, 3, 2])  # the second is past its text's end, so it is ignored
+
+    def loss(model, x, at):
+        return model(x, start_positions=at, end_positions=at).loss
+
+    each = [loss(net, ids[i][None], starts[[i]]) for i in (0, 2, 3)]
+    assert_same(net, [loss(masked(net), pad_time(ids), starts)], [sum(each) / 3])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing_is_exact(reentrant):
+    net = build("AutoModel", "llama", **TEXT).train()
+    net.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_exact_in_time(hidden_states(net), tokens(), tolerance=FLOAT32)
+
+
+def test_a_module_that_caches_by_length_runs_alone():
+    net = build("AutoModel", "wav2vec2-conformer", position_embeddings_type="rotary", **SPEECH)
+    for lengths in [(130, 70, 99), (150, 99)]:
+        clips = [torch.randn(length).double() for length in lengths]
+        assert_exact_in_time(hidden_states(net), clips, alone="net.encoder.embed_positions")

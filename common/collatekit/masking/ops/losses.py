@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..axes import has_batch, is_padded, is_ragged, real_mask
 from ..dispatch import apply
+from ..extent import Extent
 from ..lining import broadcast, line_up
 from ..table import Func, UnsupportedOperation, rule
 from ..tensor import axes_of, filled, harmless, tag, without
@@ -48,6 +49,9 @@ def by_class(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tenso
     labels = (rows[0], "classes", *rows[1:])
     if input.dim() < 2:
         raise UnsupportedOperation("needs a batch dim")
+    if type(ignored := options["ignore_index"]) is Extent:  # an answer past the end of its text
+        target = apply(torch.where, apply(torch.eq, target, ignored), -100, target)
+        options["ignore_index"] = -100
     [input, target], found = line_up([input, target], [labels, labels if is_soft else rows])
     axes = [found[label] for label in rows]
     if has_batch(found["classes"]):
