@@ -102,9 +102,8 @@ def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) ->
             results = {way: [job.result() for job in jobs] for way, jobs in ways.items()}
             draw(axes, comparison.title, results)
             value = " against ".join(summary(r, comparison.digits) for r in results.values())
-            ours, theirs = (
-                statistics.median(run.samples_per_second for run in way) for way in results.values()
-            )
+            # The fastest of each, since whatever else the machine does can only slow a run down.
+            ours, theirs = (max(run.samples_per_second for run in way) for way in results.values())
             value += f", at **{ours / theirs:.1f}×** the speed"
             yield Row(f"{comparison.title}, bucketed", comparison.beside, value)
     figure.savefig(out / "quality.png", dpi=100)

@@ -14,8 +14,7 @@ from .table import UnsupportedOperation
 _SCALARS = {int, float, bool, str, type(None)}
 
 
-class _SymbolicInt(int, torch.SymInt):  # type: ignore[misc]
-    pass
+class _SymbolicInt(int, torch.SymInt): ...  # type: ignore[misc]
 
 
 class Extent:
@@ -70,6 +69,8 @@ class Extent:
         return float(self.single())
 
     def __hash__(self) -> int:
+        if not self.uniform:
+            raise TypeError(f"{self!r} can't be a key")
         return hash(self.single())
 
     def __repr__(self) -> str:
@@ -120,6 +121,11 @@ class Shape(tuple[Any, ...]):
 
     def numel(self) -> Any:
         return math.prod(sorted(self, key=lambda size: type(size) is not Extent))  # B stays marked
+
+    def __hash__(self) -> int:
+        if Extent in map(type, self):  # einops then skips its cache, as for a symbolic shape
+            raise TypeError("a shape with an Extent in it can't be a key")
+        return super().__hash__()
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)

@@ -250,3 +250,16 @@ def test_a_training_step_reads_no_value_back():
     )
     masked(model.to("meta"))(pad_time(sequences()).to("meta")).backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("lengths", [(5, 2, 7, 4), (3, 3)])
+def test_einops_is_exact(lengths):
+    einops = pytest.importorskip("einops")
+
+    def attend(m, x):
+        q = einops.rearrange(m.linear(x), "b n (h d) -> (b h) n d", h=2)
+        mixed = einops.einsum(q, q, "r i d, r j d -> r i j").softmax(-1) @ q
+        pooled = einops.reduce(mixed, "(b h) n d -> b (h d)", "mean", h=2)
+        return x + einops.repeat(pooled, "b d -> b n d", n=x.shape[1])
+
+    assert_exact_in_time(Model(attend, linear=nn.Linear(4, 4)), sequences(lengths))

@@ -37,7 +37,8 @@ def attention(
 ) -> Tensor:
     tensors = [query, key, value]
     for x in tensors:
-        without(x, -1), dims_of(x, -2)
+        without(x, -1)
+        dims_of(x, -2)
     tensors = [in_order(x, [-2]) for x in tensors] if is_causal else tensors
     shared = ("key heads",) * options.get("enable_gqa", False)
     last = [("queries", "depth"), (*shared, "keys", "depth"), (*shared, "keys", "values")]

@@ -46,9 +46,7 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
     x = harmless(input) if name in _STEEP else input
     gives_places = name.startswith("arg") or (name in ("max", "min", "median") and (args or kwargs))
-    order = (
-        kwargs.get("p", kwargs.get("ord", args[0] if args else None)) if "norm" in name else None
-    )
+    order = kwargs.get("p", kwargs.get("ord", args[0] if args else None))
     if not is_padded(*gone):
         result = func(x, *args, **kwargs)
     elif has_batch(*gone):  # as in any batch, but over real positions
@@ -58,7 +56,7 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     elif (
         name in _NEUTRAL
         and not (gives_places and sum(map(len, gone)) > 1)
-        and not (isinstance(order, int | float) and order < 0)
+        and not ("norm" in name and isinstance(order, int | float) and order < 0)
     ):
         result = func(filled(x, _within(_NEUTRAL[name], x), dims), *args, **kwargs)
         if name == "mean":
