@@ -1,5 +1,6 @@
 """The time of `masked` beside naive padding, masks by hand, and one sample at a time."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -31,9 +32,9 @@ def medians(runs: dict[str, Callable[[], None]], rounds: int) -> dict[str, float
     """Interleaved in one process: processes differ among themselves by as much as these do."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds + 1):  # the first only warms up
-        for name, run in runs.items():
+        for name in random.sample(list(runs), len(runs)):  # each inherits the last one's memory
             started = time.perf_counter()
-            run()
+            runs[name]()
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
@@ -75,7 +76,7 @@ def sequence_row(name: str, model: Tagger | Encoder) -> str:
             "by hand": lambda: step(model.by_hand, [batch], optimizer),
             "alone": lambda: step(model, [x[None] for x in samples], optimizer),
         },
-        rounds=15,
+        rounds=21,
     )
     return (
         f"| {name}, training step | {seconds['masked'] / seconds['by hand']:.2f}× "

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..axes import Axis, has_batch, is_padded, is_ragged, per_sample, replaced
 from ..samples import call_each, join
 from ..table import Func, UnsupportedOperation, name_of, rule
-from ..tensor import axes_of, filled, harmless, real_places, shape_of, tag
+from ..tensor import axes_of, filled, harmless, real_places, shape_of, tag, zeroed
+from ..views import notes_on
 from .pointwise import pointwise
 
 _NEUTRAL = {
@@ -58,7 +59,9 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         and not (gives_places and sum(map(len, gone)) > 1)
         and not ("norm" in name and isinstance(order, int | float) and order < 0)
     ):
-        result = func(filled(x, _within(_NEUTRAL[name], x), dims), *args, **kwargs)
+        is_quick = name == "mean" and not notes_on(x).is_cut  # whose padding may hold a real inf
+        full = zeroed(x, dims) if is_quick else filled(x, _within(_NEUTRAL[name], x), dims)
+        result = func(full, *args, **kwargs)
         if name == "mean":
             real, padded = (math.prod(s[d] for d in dims) for s in (shape_of(x), x.shape))
             share = per_sample(real / padded, remaining(result))
