@@ -113,6 +113,9 @@ def with_batch(x: Tensor, dim: int, axis: Axis) -> Tensor:
     shape = [math.prod(part.width for part in axis) if d == dim else -1 for d in range(x.dim())]
     if not isinstance(x, Apart):
         return tag(x.expand(shape), axes)
+    if x.shape[dim] == 1:
+        rows = [s.repeat_interleave(own_size(axis, i), dim) for i, s in enumerate(x.samples)]
+        return join(rows, axes)
     if is_ragged(axis):
         raise UnsupportedOperation("meets a dim in which the batch is merged with a ragged one")
     count, only = len(x.samples), replaced([()] * x.dim(), [dim], axis)

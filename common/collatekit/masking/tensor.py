@@ -120,6 +120,7 @@ def take(x: Tensor, dim: int, places: Tensor, axis: Axis) -> Tensor:
 def regrouped(x: Tensor, dim: int, axis: Axis, real: Tensor | None = None) -> Tensor:
     """`x` with the `real` positions along `dim` moved, in order, to where `axis` has its own."""
     real = real_mask(axes_of(x), [dim]) if real is None else real
+    real = real.expand([n if d == dim else -1 for d, n in enumerate(x.shape)])
     if not is_padded(axis) and real.all():
         return tag(x.view_as(x), replaced(axes_of(x), [dim], axis))
     wanted = real_mask(replaced(axes_of(x), [dim], axis), [dim])

@@ -131,6 +131,7 @@ EXACT_FUNCTIONS = {
     ),
     "repeat": lambda x: x.repeat(1, 2, 2, 1).repeat_interleave(2, dim=3),
     "normalise all": lambda x: F.layer_norm(x, x.shape[1:]),
+    "table of tokens": lambda x: x.flatten(2) + torch.arange(x.shape[2] * x.shape[3]),
     "sliding windows": lambda x: x.unfold(2, 3, 2).amax(-1),
     **{
         f.__name__: f
@@ -141,7 +142,7 @@ EXACT_FUNCTIONS = {
 
 @pytest.mark.parametrize("name", [*EXACT, *EXACT_FUNCTIONS])
 @pytest.mark.parametrize(
-    "sizes", [[(9, 14), (16, 7), (11, 11), (8, 15)], [(9, 8), (9, 13)], [(8, 9)]]
+    "sizes", [[(9, 14), (16, 7), (11, 11), (8, 15)], [(9, 8), (9, 13)], [(8, 9)], [(8, 9), (9, 8)]]
 )
 def test_an_operation_is_exact(name, sizes):
     step = EXACT[name]() if name in EXACT else EXACT_FUNCTIONS[name]

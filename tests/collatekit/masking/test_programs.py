@@ -3,7 +3,7 @@
 import random
 
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from collatekit import Pad, masked
@@ -15,6 +15,7 @@ from .programs import STEPS, Program
 NAMES = [*STEPS, "merge", "merge", "permute", "permute"]
 
 
+@example(374782)  # a table for each sample meets a batch that is merged with a ragged dim
 @given(st.integers(0, 2**32))
 def test_a_random_program_gives_each_sample_what_it_gives_alone(seed):
     draw = random.Random(seed)
@@ -22,6 +23,8 @@ def test_a_random_program_gives_each_sample_what_it_gives_alone(seed):
     kinds, count = draw.choice(["R", "RF", "FR", "RR", "FRR"]), draw.randint(1, 4)
     steps = [(draw.choice(NAMES), draw.randrange(1000)) for _ in range(draw.randint(2, 8))]
     sizes = [[draw.randint(1, 5) if kind == "R" else 3 for kind in kinds] for _ in range(count)]
+    if kinds.endswith("RR") and seed % 3 == 0:  # other sides, but the same area
+        sizes = [[*sizes[0][:-2], *draw.sample(sizes[0][-2:], 2)] for _ in sizes]
     samples = [torch.randn(size, dtype=torch.float64) for size in sizes]
     others = sequences([draw.randint(1, 5) for _ in samples], width=2)
 
