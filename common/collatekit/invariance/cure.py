@@ -5,14 +5,13 @@ from typing import Any
 
 from ..batch import map_tensors
 from ..containers import Padded
+from ..masking.alone import leaves
 
 Forward = Callable[[Any, Any], Any]
 
 
 def padded_in(batch: Any) -> list[Padded]:
-    parts: list[Any] = []
-    map_tensors(batch, lambda part: parts.append(part) or part)  # type: ignore[func-returns-value]
-    return [part for part in parts if isinstance(part, Padded)]
+    return [part for part in leaves(batch) if isinstance(part, Padded)]
 
 
 def with_padded_arguments(forward: Forward) -> Forward:

@@ -123,9 +123,9 @@ def regrouped(x: Tensor, dim: int, axis: Axis, real: Tensor | None = None) -> Te
     real = real.expand([n if d == dim else -1 for d, n in enumerate(x.shape)])
     if not is_padded(axis) and real.all():
         return tag(x.view_as(x), replaced(axes_of(x), [dim], axis))
-    wanted = real_mask(replaced(axes_of(x), [dim], axis), [dim])
     sources = (~real).argsort(dim=dim, stable=True)
     if is_padded(axis):
+        wanted = real_mask(replaced(axes_of(x), [dim], axis), [dim])
         sources = sources.take_along_dim((wanted.cumsum(dim) - 1).clamp(min=0), dim)
     else:
         sources = sources.narrow(dim, 0, int(size_of(axis)))

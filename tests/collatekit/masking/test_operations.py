@@ -281,6 +281,7 @@ def test_a_gradient_hook_averages_over_real_pixels():
 ACROSS_THE_BATCH = {
     "norm of all": lambda p: p / p.norm(),
     "batch size": lambda p: p / p.shape[0],
+    "a bare squeeze": lambda p: p[:, :1].squeeze(),
     "pairs": lambda p: p @ p.T,
     "first row": lambda p: p[0] + p.mean(0),
     "NumPy": lambda p: torch.tensor(p.detach().numpy()),

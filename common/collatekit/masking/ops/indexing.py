@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..axes import axis_of, batch_dim, has_batch, is_padded, is_ragged, per_sample, positions
+from ..axes import (
+    axis_of,
+    batch_dim,
+    has_batch,
+    is_padded,
+    is_ragged,
+    per_sample,
+    positions,
+    replaced,
+)
 from ..dispatch import apply
 from ..extent import Extent, find, for_all
 from ..lining import broadcast, from_right, line_up
@@ -63,7 +72,7 @@ def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
     ranges = [range(n)[slice(*bounds)] for n, *bounds in zip(*columns, strict=True)]
     start, sizes = Extent(r.start for r in ranges), Extent(map(len, ranges))
     step, axis = Extent(r.step for r in ranges).single(), axis_of(sizes)
-    axes = [axis if d == dim else old for d, old in enumerate(axes_of(x))]
+    axes = replaced(axes_of(x), [dim], axis)
     if not start.uniform:
         places = per_sample(start, axes) + positions(axes, dim) * step
         return as_view_of(x, take(x, dim, places, axis))

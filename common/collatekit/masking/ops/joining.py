@@ -11,7 +11,7 @@ from ..dispatch import apply
 from ..lining import from_right, line_up
 from ..samples import with_batch
 from ..table import Func, rule
-from ..tensor import axes_of, dims_of, in_order, regrouped, shape_of, tag, without
+from ..tensor import axes_of, in_order, regrouped, shape_of, tag, without
 
 
 @rule("cat concat concatenate", several=True)
@@ -23,8 +23,6 @@ def cat(func: Func, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = 
         tuple(f"own {index}" if d == dim else d - ndim for d in range(ndim))
         for index in range(len(tensors))
     ]
-    for x in tensors:
-        dims_of(x, dim)
     tensors, found = line_up([in_order(x, [dim]) for x in tensors], labels)
     axes = [found.get(label, ()) for label in from_right(ndim)]
     for d in (d for d, each in enumerate(axes) if has_batch(each)):  # a class token of [1, 1, D]
