@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 
 from examplekit.errors import note, run_command
 
-from . import collation, quality, scaling, tables, training
+from . import collation, packing, quality, scaling, tables, training
 from .race import Row
 
-Group = Literal["collation", "tables", "scaling", "training", "quality"]
+Group = Literal["collation", "tables", "scaling", "packing", "training", "quality"]
 
 
 @dataclass
@@ -37,6 +37,8 @@ def measure(group: Group, data: Path | None, out: Path = Args.out) -> Iterator[R
         yield from collation.rows()
     elif group == "scaling":
         yield from scaling.rows()
+    elif group == "packing":
+        yield from packing.rows()
     elif group == "tables":
         yield from tables.epoch_rows(data) if data else ()
         yield from tables.memory_rows()

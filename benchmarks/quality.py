@@ -1,4 +1,4 @@
-"""Score and speed, from the same runs, with batches of similar size and with random ones."""
+"""Score and speed, from the same runs, with batches of similar size beside random ones."""
 
 import csv
 import json
@@ -21,7 +21,7 @@ from examplekit.errors import UserError, note
 from .race import Row
 
 SEEDS = (0, 1, 2)
-COLOURS = {"bucketed": "#4a86c5", "random": "#e69138"}
+COLOURS = {"bucketed": "#4a86c5", "random": "#e69138", "micro-batch": "#6aa84f"}
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Comparison:
     digits: int
     random_flags: tuple[str, ...] = ("--no-bucket",)
     beside: str = "random batches"
+    ways: tuple[str, ...] = ("bucketed", "random")
 
 
 @dataclass
@@ -45,7 +46,7 @@ def train(comparison: Comparison, way: str, seed: int, out: Path) -> Result:
     folder = out / f"{comparison.example}-{way}-{seed}"
     command = [sys.executable, "-m", f"{comparison.example}.fixed", "--data", str(comparison.data)]
     command += ["--seed", str(seed), "--out", str(folder), "--resume"]
-    command += comparison.random_flags if way == "random" else ()
+    command += {"random": comparison.random_flags, "micro-batch": ("--strategy", way)}.get(way, ())
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     process = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
     if process.returncode:
@@ -61,6 +62,11 @@ def summary(results: list[Result], digits: int) -> str:
     scores = [result.test for result in results]
     each = ", ".join(f"{score:.{digits}f}" for score in scores)
     return f"**{statistics.mean(scores):.{digits}f}** ({each})"
+
+
+def speed(results: list[Result]) -> float:
+    """The fastest run's, since whatever else the machine does can only slow a run down."""
+    return max(result.samples_per_second for result in results)
 
 
 def draw(axes: Axes, title: str, results: dict[str, list[Result]]) -> None:
@@ -86,7 +92,13 @@ def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) ->
             unpadded,
             "random batches, one image at a time",
         ),
-        Comparison("chrF on Hinglish-TOP", "seq2seq_translation", data / "hinglish_top", 1),
+        Comparison(
+            "chrF on Hinglish-TOP",
+            "seq2seq_translation",
+            data / "hinglish_top",
+            1,
+            ways=(*COLOURS,),
+        ),
         Comparison("R² on the MassBank subset", "sparse_tuples", data / "massbank", 3),
     ]
     runs = out / "quality"
@@ -95,15 +107,15 @@ def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) ->
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         started = [
-            {way: [pool.submit(train, c, way, seed, runs) for seed in SEEDS] for way in COLOURS}
+            {way: [pool.submit(train, c, way, seed, runs) for seed in SEEDS] for way in c.ways}
             for c in comparisons
         ]
         for comparison, ways, axes in zip(comparisons, started, figure.subplots(1, 3), strict=True):
             results = {way: [job.result() for job in jobs] for way, jobs in ways.items()}
             draw(axes, comparison.title, results)
-            value = " against ".join(summary(r, comparison.digits) for r in results.values())
-            # The fastest of each, since whatever else the machine does can only slow a run down.
-            ours, theirs = (max(run.samples_per_second for run in way) for way in results.values())
-            value += f", at **{ours / theirs:.1f}×** the speed"
-            yield Row(f"{comparison.title}, bucketed", comparison.beside, value)
+            random = results.pop("random")
+            for way, ours in results.items():
+                value = " against ".join(summary(r, comparison.digits) for r in (ours, random))
+                value += f", at **{speed(ours) / speed(random):.1f}×** the speed"
+                yield Row(f"{comparison.title}, {way}", comparison.beside, value)
     figure.savefig(out / "quality.png", dpi=100)

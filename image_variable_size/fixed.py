@@ -45,14 +45,15 @@ def loss(model: nn.Module, inputs: tuple[Tensor, Tensor | None, Tensor]) -> tupl
     return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1), len(labels)
 
 
-@torch.no_grad()
+def likeliest(model: nn.Module, batch: dict[str, Any]) -> list[int]:
+    dtype = next(model.parameters()).dtype
+    logits = [model(images.to(dtype), sizes) for images, sizes, _ in to_inputs(batch)]
+    return torch.cat(logits).argmax(1).tolist()
+
+
 def classify(model: nn.Module, loader: DataLoader[Any]) -> list[int]:
     """The class of each image, in the dataset's order."""
-    dtype, classes = next(model.parameters()).dtype, []
-    for batch in kit.on_device(loader, model):
-        for images, sizes, _ in to_inputs(batch):
-            classes += model(images.to(dtype), sizes).argmax(1).tolist()
-    return kit.in_dataset_order(classes, loader)
+    return kit.predict(model, loader, likeliest)
 
 
 def evaluate(model: nn.Module, loader: Any) -> dict[str, float]:

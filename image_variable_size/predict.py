@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tyro
-from torch.utils.data import DataLoader
 
-from collatekit import BucketBatchSampler
+# What is imported and not used is here for programs that name it by this module.
+from collatekit import BucketBatchSampler, predict  # noqa: F401
 from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import run_command
 from examplekit.run_folder import load_trained
 from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
-from image_variable_size.fixed import classify
+from image_variable_size.fixed import classify, likeliest  # noqa: F401
 from image_variable_size.image_files import ImageFile, note_caveats
 from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model
@@ -43,11 +44,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_channels(files, setup["channels"], "the model was trained on")
     dataset = ImageDataset(files, classes=[""])
     budget = max(PIXELS_PER_BATCH, *(height * width for height, width in dataset.sizes))
-    sampler = BucketBatchSampler(
-        dataset.sizes, batch_size=args.batch_size, budget=budget, shuffle=False
-    )
     collate = make_collate(setup["strategy"], setup["size"])
-    for index in classify(model, DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)):
+    batching: dict[str, Any] = {"sizes": dataset.sizes, "batch_size": args.batch_size}
+    for index in predict(model, dataset, collate, **batching, budget=budget, forward=likeliest):
         print(setup["classes"][index])
 
 

@@ -64,6 +64,7 @@ def packed_collate(samples: list[Any]) -> Batch:
 
     Only for models in which attention alone mixes tokens. In hybrids such as LFM2 and Qwen3.5,
     convolutions and recurrent state cross the documents whatever the mask says.
+    `collatekit.hf.PackedCollator` tries the model, and refuses those.
     """
     ids = Pack()([sample["input_ids"] for sample in samples])
     visible = (ids.batch_index[:, None] == ids.batch_index).tril()  # [N, N]

@@ -56,12 +56,25 @@ class Model(nn.Module):
         self.own, self.message = nn.Linear(FEATURES, size), nn.Linear(FEATURES, size)
         self.output = nn.Linear(size, 2)
 
+    def states(self, x: Tensor, edges: Tensor) -> Tensor:
+        source, target = edges
+        return self.own(x).index_add(0, target, self.message(x[source])).relu()  # [N, D]
+
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         """[B], each graph's loss."""
-        x, (source, target), graph = batch["x"], batch["edge_index"], batch["graph"]
-        nodes = self.own(x).index_add(0, target, self.message(x[source])).relu()  # [N, D]
+        nodes, graph = self.states(batch["x"], batch["edge_index"]), batch["graph"]
         sums = nodes.new_zeros(len(batch["y"]), nodes.shape[1]).index_add(0, graph, nodes)
         means = sums / graph.bincount(minlength=len(sums)).clamp(min=1)[:, None]  # [B, D]
+        return F.cross_entropy(self.output(means), batch["y"], reduction="none")
+
+
+class KitModel(Model):
+    """The same on COLLATE's own batch, which pools in one call."""
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        nodes, edges = batch["x"], batch["edge_index"]
+        states = self.states(nodes.values, edges.values + nodes.offsets[edges.batch_index])
+        means = nodes.with_values(states).mean()  # [B, D]
         return F.cross_entropy(self.output(means), batch["y"], reduction="none")
 
 

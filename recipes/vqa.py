@@ -78,12 +78,27 @@ class Model(nn.Module):
 
         # Each question's state, once for each of its answers.
         owner = torch.repeat_interleave(batch["counts"])  # [A]
+        per_answer = self.answer_losses(states[owner], batch["answers"]) * batch["weights"]
+        return states.new_zeros(len(states)).index_add(0, owner, per_answer)
+
+    def answer_losses(self, states: Tensor, answers: Tensor) -> Tensor:
+        """[A], for `states` [A, D] and `answers` [A, T]."""
         # The -100 that the loss ignores would crash the embedding, so the inputs take the pad id.
-        previous = F.pad(batch["answers"].clamp(min=0), (1, 0), value=START)  # [A, T + 1]
-        outputs, _ = self.decoder(self.embed(previous), states[owner][None])
+        previous = F.pad(answers.clamp(min=0), (1, 0), value=START)  # [A, T + 1]
+        outputs, _ = self.decoder(self.embed(previous), states[None])
         logits = self.output(outputs[:, :-1])  # [A, T, words]
-        per_answer = F.cross_entropy(logits.mT, batch["answers"], reduction="none").sum(1)
-        return states.new_zeros(len(states)).index_add(0, owner, per_answer * batch["weights"])
+        return F.cross_entropy(logits.mT, answers, reduction="none").sum(1)
+
+
+class KitModel(Model):
+    """The same on COLLATE's own batch, which pools in one call."""
+
+    def forward(self, batch: Any) -> Tensor:
+        images, _, questions, answers = batch
+        asked = questions.with_data(self.embed(questions.data)).mean()  # [B, D]
+        states = (self.see(images.flatten(1)) + asked).tanh()
+        losses = self.answer_losses(states[answers.batch_index], answers.values["tokens"].data)
+        return answers.with_values(losses * answers.values["weight"]).sum()
 
 
 def main() -> None:

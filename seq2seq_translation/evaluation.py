@@ -1,8 +1,9 @@
 """Translate all of a loader's sentences, and score the result."""
 
+from functools import partial
 from typing import Any
 
-from examplekit import in_dataset_order, on_device
+from examplekit import predict
 from examplekit.loop import Metrics
 from examplekit.splits import Splits
 
@@ -13,16 +14,17 @@ from .readers import Pair
 from .scores import closing_scores, score
 
 
+def translated_ids(model: Translator, batch: dict[str, Any], beam: int = 1) -> list[list[int]]:
+    """A `beam` of 1 is greedy."""
+    source, lengths, _, _ = to_inputs(batch)
+    if beam == 1:
+        return model.translate(source, lengths)
+    return beam_search(model, source, lengths, beam)
+
+
 def translate(model: Translator, loader: Any, beam: int = 1) -> list[str]:
-    """The translations of a loader's sentences, in the dataset's order. A `beam` of 1 is greedy."""
-    ids = []
-    for batch in on_device(loader, model):
-        source, lengths, _, _ = to_inputs(batch)
-        if beam == 1:
-            ids += model.translate(source, lengths)
-        else:
-            ids += beam_search(model, source, lengths, beam)
-    ids = in_dataset_order(ids, loader)
+    """The translations of a loader's sentences, in the dataset's order."""
+    ids = predict(model, loader, partial(translated_ids, beam=beam))
     return list(map(loader.dataset.vocabulary.decode, ids, loader.dataset.frame["English"]))
 
 

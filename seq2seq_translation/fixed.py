@@ -10,7 +10,14 @@ from torch.utils.data import DataLoader
 import examplekit as kit
 
 # What is imported and not used is here for programs and pickles that name it by this module.
-from seq2seq_translation.batches import COLLATE, squeeze_and_pad, to_inputs, view  # noqa: F401
+from seq2seq_translation.batches import (  # noqa: F401
+    COLLATE,
+    in_parts,
+    parts_of,
+    squeeze_and_pad,
+    to_inputs,
+    view,
+)
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import DataArgs, Pair, TranslationDataset, load_splits
 from seq2seq_translation.evaluation import evaluate, evaluate_finally, translate  # noqa: F401
@@ -20,10 +27,13 @@ from seq2seq_translation.model import PAD, Translator, token_losses
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
     for _ in training.epochs():  # those that are left, after --resume
         for batch in training.batches(train):  # on the device, with the gradients cleared
-            total, count = loss(training.model, batch)  # summed over the real target tokens
-            total.backward()
+            total, count = 0.0, 0
+            for part in parts_of(batch):  # the whole batch, unless --strategy is micro-batch
+                summed, targets = loss(training.model, part)  # over the real target tokens
+                summed.backward()
+                total, count = total + summed.item(), count + targets
+                training.count_padding(view(part))
             training.step(total, count)  # divides by the count, clips, and updates
-            training.count_padding(view(batch))
         training.end_epoch(evaluate(training.average, validation))  # saves and logs
 
 
@@ -42,8 +52,21 @@ class Args(DataArgs):
 
     lr: float = 3e-3
     """Learning rate."""
-    strategy: Literal["pad"] = "pad"
-    """This example has one strategy."""
+    strategy: Literal["pad", "micro-batch"] = "pad"
+    """Batches of similar length, or random ones that each run in parts of similar length."""
+    part_budget: int | None = None
+    """Padded positions in a micro-batch. Default: the real ones of an average batch."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kit.require_at_least(self, part_budget=1)
+        self.require_default_strategy_for_plain(self.strategy, "pad")
+        if self.strategy == "micro-batch":
+            if self.budget:
+                raise kit.UserError("--strategy micro-batch takes --batch-size and --part-budget.")
+            self.no_bucket = True
+        elif self.part_budget:
+            raise kit.UserError("--part-budget needs --strategy micro-batch.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,10 +78,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def loader(pairs: list[Pair], training: bool = False) -> DataLoader[Any]:
         dataset = TranslationDataset.from_pairs(pairs, vocabulary)
+        collate: Any = COLLATE if args.collatekit else Collater(pad_index=PAD)
+        if training and args.strategy == "micro-batch":
+            collate = in_parts(collate, dataset.sizes, args.batch_size, args.part_budget)
         return DataLoader(
             dataset,
             batch_sampler=kit.batch_sampler(args, dataset.sizes, training, cost=sum),  # by length
-            collate_fn=COLLATE if args.collatekit else Collater(pad_index=PAD),
+            collate_fn=collate,
             num_workers=args.num_workers,
             pin_memory=run.pin_memory,
         )
@@ -69,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     fit(training, train, validation)
 
     scores, overlap = evaluate_finally(training.best_model(), loader(splits.test), splits)
-    run.show_batch(view(kit.ordinary_batch(train)))
+    run.show_batch(view(parts_of(kit.ordinary_batch(train))[0]))
     run.finish(scores, baseline="copy the source", overlap=overlap)
 
 

@@ -5,19 +5,20 @@ import sys
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import tyro
-from torch.utils.data import DataLoader
 
-from collatekit import BucketBatchSampler
+# What is imported and not used is here for programs that name it by this module.
+from collatekit import BucketBatchSampler, predict  # noqa: F401
 from examplekit.args import PredictArgs, parse_prediction, require_at_least
 from examplekit.errors import UserError, note, run_command
 from examplekit.run_folder import load_trained
 from examplekit.text import decode_text
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
-from seq2seq_translation.evaluation import translate
+from seq2seq_translation.evaluation import translate, translated_ids  # noqa: F401
 from seq2seq_translation.model import PAD, Translator
 from seq2seq_translation.readers import check_length
 from seq2seq_translation.vocab import FIRST_WORD, Vocabulary
@@ -98,10 +99,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     sentences = read_sentences(args)
     pairs = [(sentence, "") for sentence in sentences if sentence.strip()]
     dataset = TranslationDataset.from_pairs(pairs, vocabulary)
-    sampler = BucketBatchSampler(dataset.sizes, batch_size=args.batch_size, shuffle=False)
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=Collater(pad_index=PAD))
-    # In float64, so that rounding, which does vary with the batch, can't tip a close call.
-    translations = iter(translate(model.double().eval(), loader, args.beam))
+    ids = predict(
+        model.double(),  # so that rounding, which does vary with the batch, can't tip a close call
+        dataset,
+        Collater(pad_index=PAD),
+        sizes=dataset.sizes,
+        batch_size=args.batch_size,
+        forward=partial(translated_ids, beam=args.beam),
+    )
+    translations = map(vocabulary.decode, ids, dataset.frame["English"])
     lines = [next(translations) if sentence.strip() else "" for sentence in sentences]
     for line in side_by_side(sentences, lines) if args.pretty else lines:
         print(line)

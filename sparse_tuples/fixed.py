@@ -31,13 +31,12 @@ def loss(model: BagRegressor, batch: Any) -> tuple[Tensor, int]:
     return model.losses(model(**inputs), target).sum(), len(target)
 
 
-@torch.no_grad()
 def evaluate(model: BagRegressor, loader: Any) -> dict[str, float]:
-    pairs: list[Any] = []
-    for batch in kit.on_device(loader, model):
+    def beside_targets(model: BagRegressor, batch: Any) -> list[Any]:
         inputs, target = to_inputs(batch)
-        pairs += zip(model(**inputs).tolist(), target.tolist(), strict=True)
-    predictions, targets = zip(*kit.in_dataset_order(pairs, loader), strict=True)
+        return list(zip(model(**inputs).tolist(), target.tolist(), strict=True))
+
+    predictions, targets = zip(*kit.predict(model, loader, beside_targets), strict=True)
     return score(torch.tensor(predictions), torch.tensor(targets))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import tyro
 
+from collatekit import predict
 from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import run_command
 from examplekit.run_folder import load_trained
@@ -23,7 +24,11 @@ class Args(ReaderArgs, PredictArgs):
     """Files of records, with targets or without."""
 
 
-@torch.no_grad()
+def forward(model: BagRegressor, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    scalars, shares = batch["scalars"].double(), batch["weights"].double()
+    return model(scalars, batch["ids"], shares, batch["offsets"])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_prediction(Args, argv)
     setup, weights = load_trained(args.run, "sparse_tuples")
@@ -34,12 +39,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     placed = [record for name in args.inputs for record in read_file(Path(name), args)]
     records = [(features, ()) for _, (features, _) in placed]
-    # Packed batches have no padding, so there is nothing to gain from sorting them.
-    for start in range(0, len(records), args.batch_size):
-        batch = collate(records[start : start + args.batch_size])
-        scalars, shares = batch["scalars"].double(), batch["weights"].double()
-        for prediction in model(scalars, batch["ids"], shares, batch["offsets"]).tolist():
-            print(" ".join(f"{value:.7g}" for value in prediction))
+    # Packed batches have no padding, so there is nothing to gain from giving their sizes.
+    for prediction in predict(model, records, collate, batch_size=args.batch_size, forward=forward):
+        print(" ".join(f"{value:.7g}" for value in prediction.tolist()))
 
 
 if __name__ == "__main__":

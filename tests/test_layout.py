@@ -13,8 +13,10 @@ from .helpers import EXAMPLES, ROOT
 LAYERS = [
     ["collatekit._core"],
     ["collatekit.batch", "collatekit.containers"],
-    ["collatekit.rules"],
+    ["collatekit.rules", "collatekit.attend"],
     ["collatekit.collate", "collatekit.sampler", "collatekit.stream", "collatekit.arrow"],
+    ["collatekit.micro", "collatekit.packing"],
+    ["collatekit.inference", "collatekit.hf"],
     ["collatekit.doctor", "collatekit.invariance", "collatekit.masking"],
     ["collatekit"],
     ["examplekit"],

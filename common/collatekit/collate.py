@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ._core.advice import explain
 from ._core.advice.calls import Call, Rules, collate_call, dotted, overlap, written
+from ._core.advice.findings import ITEMS
 from ._core.columns import Columns
 from ._core.convert import NUMBERS, describe, is_numeric
 from ._core.errors import CollateError, Misfit, Place
 from ._core.limits import MAX_DEPTH, check_nesting, too_deep
 from ._core.paths import Route, Routes
+from ._core.plain import Form, name_taken
 from ._core.records import (
     Kept,
     fields_of,
@@ -22,7 +24,7 @@ from ._core.records import (
     rebuild,
     record_kind,
 )
-from .rules import Keep, Pack, Pad, Stack
+from .rules import Keep, Maybe, Pack, Pad, Stack
 from .rules.base import AnyRule, Rule, apply_rule, check_rule
 from .rules.stack import stack_values
 
@@ -34,7 +36,8 @@ class Collate(Rule[Any]):
     """A picklable `collate_fn` that keeps the sample's structure and applies a rule per field.
 
     `rules` maps paths ("x", "meta.boxes", 0, "0.2", a tuple of keys) to rules, or is one rule for
-    the whole sample. `skip_none` drops samples that are None.
+    the whole sample. `skip_none` drops samples that are None. For `model(**batch)`, `plain` gives
+    bare tensors, and `masks` maps a field's path to a key for its mask.
 
     >>> from collatekit import Pad
     >>> batch = Collate({"ids": Pad()})([{"ids": [5, 6], "y": 1}, {"ids": [7], "y": 0}])
@@ -42,9 +45,22 @@ class Collate(Rule[Any]):
     ([[5, 6], [7, 0]], [[True, True], [True, False]], [1, 0])
     """
 
+    _form = Form()  # for a pickle that has none
+
     def __init__(
-        self, rules: Mapping[Any, AnyRule] | AnyRule | None = None, *, skip_none: bool = False
+        self,
+        rules: Mapping[Any, AnyRule] | AnyRule | None = None,
+        *,
+        skip_none: bool = False,
+        plain: bool = False,
+        masks: Mapping[Any, Hashable] | None = None,
     ) -> None:
+        if not isinstance(masks, Mapping | None) or () in (masks or {}):
+            raise CollateError(
+                f"Collate got masks={masks!r}.\n"
+                "Fix: map each field to its mask's key, as in {'input_ids': 'attention_mask'}."
+            )
+        self._form = Form(plain, Routes(Route.parse(*entry) for entry in (masks or {}).items()))
         self.rules = rules
         self.skip_none = skip_none
         by_path = rules if isinstance(rules, Mapping) else {} if rules is None else {(): rules}
@@ -52,7 +68,18 @@ class Collate(Rule[Any]):
             check_rule(rule, "The rule" if path == () else f"The rule for {path!r}")
         self._routes = Routes(Route.parse(path, rule) for path, rule in by_path.items())
 
+    @property
+    def _settings(self) -> dict[str, Any]:
+        masks = {route.path: route.rule for route in self._form.masks}
+        return {"skip_none": self.skip_none, "plain": self._form.plain, "masks": masks}
+
     def __call__(self, values: Sequence[Any]) -> Any:
+        return self._form(self._with_containers(values))
+
+    def collate(self, values: list[Any], place: Place) -> Any:
+        return self._form(self._collate_samples(values, place), place.path)
+
+    def _with_containers(self, values: Sequence[Any]) -> Any:
         if isinstance(values, Mapping):
             raise CollateError(
                 "Collate got one mapping, and needs a list of samples.\n"
@@ -68,16 +95,19 @@ class Collate(Rule[Any]):
                 raise CollateError(
                     "Collate got no samples.\nFix: have the sampler skip empty batches."
                 )
-            return self.collate(values, Place())
+            return self._collate_samples(values, Place())
         except Misfit as misfit:
+            if misfit.path in [(*route.rest[:-1], route.rule) for route in self._form.masks]:
+                raise name_taken(misfit.path[-1], Place(misfit.path[:-1])) from None
             samples, ruled = list(values), [dotted(route.rest) for route in self._routes]
-            raise explain(misfit, samples, partial(self._mended, samples), ruled) from None
+            write = partial(self._mended, samples)
+            raise explain(misfit, samples, write, ruled, optional_fields(self)) from None
 
     def _mended(self, samples: list[Any], advised: Rules) -> Call:
         """These rules, with the advised ones put in field by field until the samples fit."""
         rules: dict[Hashable, Any] = {route.path: route.rule for route in self._routes}
         mended = set[Any]()
-        while (path := _misfit(collate_call(rules, self.skip_none), samples)) not in (
+        while (path := _misfit(collate_call(rules, **self._settings), samples)) not in (
             None,
             *mended,
         ):
@@ -88,16 +118,16 @@ class Collate(Rule[Any]):
             if len(own) == len(new) == 1 and isinstance(own[0], Rule):
                 new = {p: own[0].carry_over(rule) for p, rule in new.items()}
             rules |= {written(p): rule for p, rule in new.items()}
-        return collate_call(rules, self.skip_none)
+        return collate_call(rules, **self._settings)
 
-    def collate(self, values: list[Any], place: Place) -> Any:
+    def _collate_samples(self, values: list[Any], place: Place) -> Any:
         if self.skip_none:
             positions = [i for i, sample in enumerate(values) if sample is not None]
             if not positions:
                 return None
             values, name = [values[i] for i in positions], place.name
             place = Place(place.path, lambda i: name(positions[i]))
-        elif type(None) in set(map(type, values)) and not isinstance(self.rules, Keep):
+        elif type(None) in set(map(type, values)) and not isinstance(self.rules, Keep | Maybe):
             position = next(i for i, sample in enumerate(values) if sample is None)
             raise place.error(
                 f"{place.name(position)} is None.",
@@ -110,12 +140,22 @@ class Collate(Rule[Any]):
 
     def __repr__(self) -> str:
         arguments = [] if self.rules is None else [repr(self.rules)]
-        return f"Collate({', '.join(arguments + ['skip_none=True'] * self.skip_none)})"
+        arguments += [f"{name}={value!r}" for name, value in self._settings.items() if value]
+        return f"Collate({', '.join(arguments)})"
+
+
+def optional_fields(rule: Any, path: tuple[Hashable, ...] = ()) -> list[str]:
+    """The dotted paths that have `Maybe`, so that advice doesn't take their absence for a fault."""
+    if isinstance(rule, Collate):
+        return [p for r in rule._routes for p in optional_fields(r.rule, (*path, *r.rest))]
+    if isinstance(rule, Maybe):
+        return [dotted(path), *optional_fields(rule.rule, path)]
+    return optional_fields(rule.each, (*path, ITEMS)) if isinstance(rule, Pack) else []
 
 
 def build(call: Call) -> Any:
     """The rule that advice describes."""
-    classes = {cls.__name__: cls for cls in (Collate, Keep, Pack, Pad, Stack)}
+    classes = {cls.__name__: cls for cls in (Collate, Keep, Maybe, Pack, Pad, Stack)}
     return call.fold(lambda name, inner, settings: classes[name](*inner, **settings))
 
 
@@ -171,6 +211,8 @@ def _collate_records(values: list[Any], routes: Routes, place: Place, same_type:
         raise too_deep(place, 0)
     first = values[0]
     records = values if same_type and type(first) is dict else _fields(values, place)
+    if isinstance(first, Mapping) and any(isinstance(route.rule, Maybe) for route in routes):
+        records = _with_optional_keys(records, routes)
     keys = tuple(records[0])
     # Equal counts, and no KeyError below, mean equal keys. A defaultdict would invent them.
     if len(set(map(len, records))) > 1:
@@ -185,6 +227,17 @@ def _collate_records(values: list[Any], routes: Routes, place: Place, same_type:
     for key, column in zip(keys, columns, strict=True):
         fields[key] = _collate(column, onward[key], place.child(key))
     return fields if isinstance(first, Mapping) and not same_type else rebuild(first, fields)
+
+
+def _with_optional_keys(records: list[dict[Any, Any]], routes: Routes) -> list[dict[Any, Any]]:
+    """With None for each missing key that has `Maybe`, even if it is missing from all."""
+    seen, optional = {key for record in records for key in record}, []
+    for route in routes:
+        if isinstance(route.rule, Maybe):
+            steps = {key: step for key in seen if (step := route.through(key))}
+            optional += [key for key, step in steps.items() if not step.rest]
+            optional += route.rest if len(route.rest) == 1 and not steps else ()
+    return [record | {key: record.get(key) for key in optional} for record in records]
 
 
 def _collate_columns(columns: Columns, routes: Routes) -> dict[str, Any]:

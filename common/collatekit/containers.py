@@ -1,7 +1,7 @@
 """`Padded` and `Packed`: the two forms that a batch of variable-size tensors takes."""
 
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,12 +12,13 @@ from ._core.assemble import length_mask, pad_by_scatter
 from ._core.dtypes import check_pad_value
 from ._core.errors import CollateError, Place
 from ._core.limits import check_padded_size
+from ._core.pooling import Pooling
 from ._core.records import Container
 from ._core.torch_private import in_functorch_transform, register_container
 from .batch import Device, map_tensors, uncollate
 
 
-class _NoTensor(Container):
+class _NoTensor(Container, Pooling):
     """Says what to pass instead, where a container is taken for a tensor."""
 
     _instead: ClassVar[str]
@@ -80,7 +81,7 @@ class Padded(_NoTensor):
         return self._mask(list(range(self.data.dim())))
 
     def _mask(self, kept_axes: list[int]) -> Tensor:
-        sizes = self.sizes.to(self.data.device)
+        sizes = self.sizes.to(self.data.device, non_blocking=self.sizes.is_cpu)
         masks = []
         for column, axis in enumerate(self._axes):
             width = self.data.shape[axis]
@@ -135,6 +136,30 @@ class Padded(_NoTensor):
     def pin_memory(self) -> "Padded":
         return Padded(self.data.pin_memory(), self.sizes.pin_memory(), self.dims, self.side)
 
+    def _contents(self) -> Tensor:
+        return self.data
+
+    def _plain_mask(self) -> Tensor:
+        return self.mask
+
+    def _numbers(self, what: str) -> Tensor:
+        return self.data
+
+    def _counts(self) -> Tensor:
+        return self.sizes.prod(1).to(self.data.device, non_blocking=True)
+
+    def _reduce(self, x: Tensor, how: str, neutral: float) -> Tensor:
+        # Not a product with the mask, which would let a NaN in the padding through.
+        return getattr(x.masked_fill(~self.broadcast_mask, neutral), how)(self._axes)
+
+    def _softmax(self, x: Tensor, dtype: torch.dtype) -> "Padded":
+        padding, axes, last = ~self.broadcast_mask, self._axes, range(-len(self.dims), 0)
+        # An empty sample's padding stays finite, since a row of -inf gives NaN.
+        fill = torch.where(self._counts() > 0, -torch.inf, 0).view(-1, *[1] * (x.dim() - 1))
+        scores = torch.where(padding, fill.to(x.dtype), x).movedim(axes, tuple(last))
+        shares = scores.flatten(last[0]).softmax(-1).view(scores.shape).movedim(tuple(last), axes)
+        return self.with_data(shares.masked_fill(padding, 0).to(dtype))
+
     def _extent(self) -> list[int]:
         return [self.data.shape[axis] for axis in (0, *self._axes)]
 
@@ -173,6 +198,7 @@ class Packed(_NoTensor):
     offsets: Tensor
     dim: int = 0
 
+    _moved = (None, None)  # offsets on a device, and the lengths that they had on the CPU
     _instead = "Pass its .values with its .offsets or .batch_index, or use to_padded()."
 
     @property
@@ -188,14 +214,15 @@ class Packed(_NoTensor):
 
     def unbind(self) -> list[Any]:
         """One tensor per sample, or one list of items where `values` is no tensor."""
+        lengths = self._host_lengths().tolist()
         if isinstance(self.values, Tensor):
-            return list(self.values.split(self.lengths.tolist(), self.dim)) if len(self) else []
+            return list(self.values.split(lengths, self.dim)) if lengths else []
         items = uncollate(self.values) if self._item_count() else []
-        return [items[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        return [items[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
 
     def to_padded(self, value: complex = 0) -> Padded:
-        items = self._tensor("to_padded()").movedim(self.dim, 0)
-        lengths = np.array(self.lengths.tolist(), np.int64)
+        items = self._numbers("to_padded()").movedim(self.dim, 0)
+        lengths = np.array(self._host_lengths().tolist(), np.int64)
         sizes, shape = lengths[:, None], [len(self), int(lengths.max(initial=0)), *items.shape[1:]]
         value = value.item() if hasattr(value, "item") else value  # a NumPy or torch scalar
         check_pad_value(value, items.dtype, Place())
@@ -206,8 +233,8 @@ class Packed(_NoTensor):
 
     def to_nested(self) -> Tensor:
         """A nested tensor in torch's jagged layout, which shares `values`."""
-        values = self._tensor("to_nested()")
-        lengths = self.lengths.tolist()
+        values = self._numbers("to_nested()")
+        lengths = self._host_lengths().tolist()
         return torch.nested.nested_tensor_from_jagged(
             values,
             self.offsets,
@@ -224,7 +251,7 @@ class Packed(_NoTensor):
                 f"with_values got {list(tensor.shape)} for a batch of {items} items.\n"
                 f"Fix: pass one value per item along dim {self.dim}."
             )
-        return Packed(tensor, self.offsets, self.dim)
+        return self._around(tensor, self.offsets)
 
     def to(
         self,
@@ -235,18 +262,55 @@ class Packed(_NoTensor):
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         values = map_tensors(self.values, lambda x: x.to(device, dtype, non_blocking=non_blocking))
-        return Packed(values, self.offsets.to(device=device, non_blocking=non_blocking), self.dim)
+        return self._around(values, self.offsets.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Packed":
         values = map_tensors(self.values, lambda x: x.pin_memory())
         return Packed(values, self.offsets.pin_memory(), self.dim)
 
+    def _around(self, values: Any, offsets: Tensor) -> "Packed":
+        """The same samples. Their lengths stay known on the CPU, so that no one waits for them."""
+        other = Packed(values, offsets, self.dim)
+        if not offsets.is_cpu and (self.offsets.is_cpu or self._moved[0] is self.offsets):
+            other._moved = offsets, self._host_lengths()  # type: ignore[assignment]
+        return other
+
+    def _host_lengths(self) -> Tensor:
+        offsets, lengths = self._moved
+        return lengths if offsets is self.offsets else self.lengths.cpu()  # type: ignore[return-value]
+
+    def _contents(self) -> Any:
+        return self.values
+
+    def _plain_mask(self) -> Tensor:
+        """[B, longest], True where a sample has an item. A `Maybe` has one column, always."""
+        steps = torch.arange(max([1, *self._host_lengths().tolist()]), device=self.offsets.device)
+        return steps < self.lengths[:, None]
+
+    def _counts(self) -> Tensor:
+        return self.lengths
+
+    def _reduce(self, x: Tensor, how: str, neutral: float) -> Tensor:
+        items, owners = x.movedim(self.dim, 0), self.batch_index
+        start = items.new_full((len(self), *items.shape[1:]), neutral)
+        if how == "sum":
+            return start.index_add(0, owners, items)
+        owners = owners.view(-1, *[1] * (items.dim() - 1)).expand_as(items)
+        return start.scatter_reduce(0, owners, items, how)
+
+    def _softmax(self, x: Tensor, dtype: torch.dtype) -> "Packed":
+        def by_item(per_sample: Tensor) -> Tensor:
+            return per_sample.index_select(0, self.batch_index).movedim(0, self.dim)
+
+        weights = (x - by_item(self._reduce(x.detach(), "amax", -torch.inf))).exp()
+        return self.with_values((weights / by_item(self._reduce(weights, "sum", 0))).to(dtype))
+
     def _item_count(self) -> int:
         if isinstance(self.values, Tensor):
             return self.values.shape[self.dim]
-        return int(self.offsets[-1])
+        return int(self._host_lengths().sum())
 
-    def _tensor(self, what: str) -> Tensor:
+    def _numbers(self, what: str) -> Tensor:
         if not isinstance(self.values, Tensor):
             raise CollateError(
                 f"{what} needs values that are one tensor, and these are {_summary(self.values)}.\n"
@@ -259,6 +323,22 @@ class Packed(_NoTensor):
 
     def __repr__(self) -> str:
         return f"Packed(values={_summary(self.values)}, samples={len(self)}, dim={self.dim})"
+
+
+def tight(batch: Any) -> Any:
+    """Without the padding that no sample needs, as `size` and `multiple_of` add it."""
+
+    def trim(part: Any) -> Any:
+        if isinstance(part, Packed):
+            return Packed(tight(part.values), part.offsets, part.dim)
+        if not isinstance(part, Padded) or len(part) == 0:
+            return part
+        data = part.data
+        for axis, size in zip(part._axes, part.sizes.amax(0).tolist(), strict=True):
+            data = data.narrow(axis, 0 if part.side == "right" else data.shape[axis] - size, size)
+        return Padded(data.contiguous(), part.sizes, part.dims, part.side)
+
+    return map_tensors(batch, trim)
 
 
 def _can_mask_in_numpy(data: Tensor, sizes: Tensor) -> bool:

@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ._core.grouping import Cost
-from .sampler import BucketBatchSampler, check_integer
+from ._core.sizes import check_integer
+from .sampler import BucketBatchSampler
 
 Sample = TypeVar("Sample")
 

@@ -4,7 +4,7 @@ It serves an example's loop, and `loop.py` shows how. These are the names that a
 """
 
 from .args import parse_training, require_at_least
-from .batching import batch_sampler, in_dataset_order, on_device, ordinary_batch
+from .batching import batch_sampler, ordinary_batch, predict
 from .errors import UserError, note, run_command
 from .loop import Training
 from .run import Run
@@ -14,11 +14,10 @@ __all__ = [
     "Training",
     "UserError",
     "batch_sampler",
-    "in_dataset_order",
     "note",
-    "on_device",
     "ordinary_batch",
     "parse_training",
+    "predict",
     "require_at_least",
     "run_command",
 ]

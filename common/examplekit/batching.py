@@ -3,13 +3,14 @@
 import heapq
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from torch import nn
 
-from collatekit import BucketBatchSampler, to_device
+from collatekit import BucketBatchSampler
+from collatekit.inference import by_index
 
 from . import ranks
 from .args import TrainArgs
@@ -66,23 +67,16 @@ def too_few_for_ranks(samples: int) -> UserError:
     )
 
 
-def on_device(loader: Any, model: nn.Module) -> Iterator[Any]:
-    """The loader's batches, each moved to where the model is."""
-    device = next(model.parameters()).device
-    return (to_device(batch, device) for batch in loader)
-
-
-def in_dataset_order(results: list[Result], loader: Any) -> list[Result]:
-    """This rank's `results`, one per sample as the loader gave them, joined with the others'."""
-    indices = [index for batch in loader.batch_sampler for index in batch]
-    shares = ranks.gather(list(zip(indices, results, strict=True)))
-    by_index = dict(pair for share in shares for pair in share)
-    return [by_index[index] for index in range(len(loader.dataset))]
+def predict(model: nn.Module, loader: Any, forward: Callable[[Any, Any], Any]) -> list[Any]:
+    """`collatekit.predict` for a loader that has this rank's share, joined with the others'."""
+    shares = ranks.gather(list(by_index(model, loader, forward)))
+    results = dict(pair for share in shares for pair in share)
+    return [results[index] for index in range(len(loader.dataset))]
 
 
 def per_sample(model: nn.Module, loader: Any, run: Callable[[Any], list[Result]]) -> list[Result]:
-    """What `run(batch)` gives for each sample, once, from all ranks, in the dataset's order."""
-    return in_dataset_order([x for batch in on_device(loader, model) for x in run(batch)], loader)
+    """`predict`, for a function that knows the model."""
+    return predict(model, loader, lambda _, batch: run(batch))
 
 
 def ordinary_batch(loader: Any) -> Any:

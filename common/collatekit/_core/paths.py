@@ -14,10 +14,10 @@ class Route(NamedTuple):
 
     path: Hashable  # as the user wrote it
     rest: tuple[Hashable, ...]  # the keys still to go through
-    rule: AnyRule
+    rule: Any  # or a mask's name
 
     @classmethod
-    def parse(cls, path: Hashable, rule: AnyRule) -> "Route":
+    def parse(cls, path: Hashable, rule: Any) -> "Route":
         if isinstance(path, str):
             return cls(path, tuple(path.split(".")), rule)
         return cls(path, path if isinstance(path, tuple) else (path,), rule)
@@ -41,20 +41,20 @@ class Routes(tuple[Route, ...]):
         return Routes, (tuple(self),)
 
     def onward(
-        self, keys: tuple[Hashable, ...], by_position: bool, place: Place
+        self, keys: tuple[Hashable, ...], by_position: bool, place: Place, what: str = "rule"
     ) -> dict[Hashable, "Routes"]:
         """The routes through each key. With `by_position`, a key's index leads there too."""
         known = self._known.get((keys, by_position))
         if known is None:
             if len(self._known) >= 16:  # keys that keep changing must not fill the memory
                 self._known.clear()
-            matched = _distribute(self, keys, by_position, place)
+            matched = _distribute(self, keys, by_position, place, what)
             known = self._known[keys, by_position] = {k: Routes(r) for k, r in matched.items()}
         return known
 
 
 def _distribute(
-    routes: Routes, keys: Iterable[Hashable], by_position: bool, place: Place
+    routes: Routes, keys: Iterable[Hashable], by_position: bool, place: Place, what: str
 ) -> dict[Hashable, list[Route]]:
     onward: dict[Hashable, list[Route]] = {key: [] for key in keys}
     for route in routes:
@@ -68,8 +68,10 @@ def _distribute(
             names = [str(key) for key in onward]
             close = difflib.get_close_matches(str(route.rest[0]), names, n=1)
             raise place.error(
-                f"the rule for {route.path!r} matches no field. The fields here are "
+                f"the {what} for {route.path!r} matches no field. The fields here are "
                 f"{', '.join(names[:20])}{', ...' if len(names) > 20 else ''}.",
-                f"did you mean {close[0]!r}?" if close else "correct the path, or remove the rule.",
+                f"did you mean {close[0]!r}?"
+                if close
+                else f"correct the path, or remove the {what}.",
             )
     return onward

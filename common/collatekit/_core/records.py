@@ -23,6 +23,8 @@ class Container:
     """A field of a batch that knows its own samples: `Padded` or `Packed`."""
 
     unbind: Callable[..., list[Any]]
+    _contents: Callable[..., Any]
+    _plain_mask: Callable[..., torch.Tensor]
 
 
 register_container(Kept, lambda kept: (dict(enumerate(kept)), None), lambda parts, _: Kept(parts))
@@ -78,6 +80,23 @@ def children(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple):
         return value
     return fields_of(value).values() if record_kind(type(value)) else ()
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """`value` with `function` applied to each thing in it that is no list or record."""
+    if _has_parts(value):
+        return rebuild(value, {k: mapped(v, function) for k, v in fields_of(value).items()})
+    return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    if _has_parts(value):
+        return [leaf for part in fields_of(value).values() for leaf in leaves(part)]
+    return [value]
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, list) or record_kind(type(value)) is not None
 
 
 def rebuild(like: Any, fields: dict[Any, Any]) -> Any:

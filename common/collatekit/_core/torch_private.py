@@ -137,6 +137,14 @@ def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`, `masked` or a parallel wrapper."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = vars(model).get("_wrapped", getattr(model, "_orig_mod", None))
+    return model if inner is None else unwrapped(inner)
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     """`named_buffers()` leaves out those that are None, which a forward pass may fill."""
     return module._buffers

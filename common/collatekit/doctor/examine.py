@@ -11,7 +11,7 @@ from .._core.advice.calls import as_collate, dotted
 from .._core.advice.findings import Column, Findings, Problem
 from .._core.advice.sketch import sketch_sample
 from .._core.errors import CollateError, Place
-from ..collate import Collate, build
+from ..collate import Collate, build, optional_fields
 from .checks import check_in_step, check_values, table_row
 from .diagnosis import Diagnosis
 from .reading import Failure, Reader
@@ -38,20 +38,20 @@ def diagnose(
     >>> diagnosis.collate
     Collate({'ids': Pad(dtype=torch.int64)})
     >>> print(*diagnosis.problems)
-    field "y", sample 2: the key 'y' is missing. Give it a default.
+    field "y", sample 2: the key 'y' is missing. Give it a default, or use Maybe.
     """
     if any(limit is not None and limit < 1 for limit in (batch_size, max_samples)):
         raise ValueError("batch_size and max_samples must be at least 1.")
-    trial = None
+    trial, optional = None, []
     if isinstance(dataset, DataLoader):
         trial, batch_size = Trial(dataset), batch_size or dataset.batch_size
-        dataset = dataset.dataset
+        dataset, optional = dataset.dataset, optional_fields(dataset.collate_fn)
     batch_size = batch_size or 32
     reader = Reader(dataset, max_samples, progress, trial.take if trial else None)
 
     with torch.random.fork_rng([]):
         column, kept, failures, nones = _read(reader, batch_size)
-        found = advise(column, lambda rules: as_collate(rules, bool(nones)), pins_dtypes=True)
+        found = advise(column, lambda rules: as_collate(rules, bool(nones)), True, optional)
         _report_failures(failures, found)
         found.problem((), nones, "is None. Mend it, or keep skip_none=True, which drops it.")
         if not reader.count:

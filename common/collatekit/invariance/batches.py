@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.records import fields_of, rebuild, record_kind
 from ..batch import map_tensors
-from ..containers import Packed, Padded
+from ..containers import Packed, Padded, tight
 from .matching import best_cut
 from .sandbox import default_dtype
 from .tracing import tensors_in
@@ -18,22 +18,6 @@ from .tracing import tensors_in
 CollateFn = Callable[[list[Any]], Any]
 
 SIDES = "right", "left"
-
-
-def tight(batch: Any) -> Any:
-    """Without the padding that no sample needs, as `size` and `multiple_of` add it."""
-
-    def trim(part: Any) -> Any:
-        if isinstance(part, Packed):
-            return Packed(tight(part.values), part.offsets, part.dim)
-        if not isinstance(part, Padded) or len(part) == 0:
-            return part
-        data = part.data
-        for axis, size in zip(part._axes, part.sizes.amax(0).tolist(), strict=True):
-            data = data.narrow(axis, 0 if part.side == "right" else data.shape[axis] - size, size)
-        return Padded(data.contiguous(), part.sizes, part.dims, part.side)
-
-    return map_tensors(batch, trim)
 
 
 def in_float64(batch: Any) -> Any:

@@ -1,6 +1,6 @@
 """`alone=`: run chosen modules one sample at a time, unpadded, inside a batched model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.records import fields_of, rebuild, record_kind
+from .._core.records import leaves, mapped
 from .._core.torch_private import buffer_table, write_count
 from .axes import Axis, axis_of, batch_dim, has_batch, is_padded, is_ragged, replaced
 from .dispatch import is_batch_norm_in_training, untracked
@@ -21,19 +21,6 @@ from .tensor import Ragged
 from .views import as_view_of, check_fresh, note_write, shares_memory
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """`value` with `function` applied to each thing in it that is no list or record."""
-    if isinstance(value, list) or record_kind(type(value)):
-        return rebuild(value, {k: mapped(v, function) for k, v in fields_of(value).items()})
-    return function(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    if isinstance(value, list) or record_kind(type(value)):
-        return [leaf for part in fields_of(value).values() for leaf in leaves(part)]
-    return [value]
 
 
 @contextmanager

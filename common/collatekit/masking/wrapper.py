@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core import torch_private
+from .._core.records import leaves, mapped
 from ..batch import map_tensors
 from ..containers import Padded
 from ..rules import Pad
-from .alone import Call, Samples, intercepted, leaves, mapped, on_trial, run_alone
+from .alone import Call, Samples, intercepted, on_trial, run_alone
 from .axes import axis_of, batch_dim, is_ragged, size_of
 from .dispatch import EscapeGuard, RouteSizes, untracked
 from .extent import BatchSize, Extent

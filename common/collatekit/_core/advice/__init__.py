@@ -3,7 +3,7 @@
 Errors and the doctor both take their advice from here.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,13 @@ from .structure import rules_for
 from .targets import pad_targets
 
 
-def advise(column: Column, write: Callable[[Rules], Call], pins_dtypes: bool) -> Findings:
+def advise(
+    column: Column, write: Callable[[Rules], Call], pins_dtypes: bool, optional: Sequence[str] = ()
+) -> Findings:
     """`write` makes the line to paste from rules by path."""
-    found = _examine(column, Findings(pins_dtypes))
+    found = _examine(column, Findings(pins_dtypes, optional=optional))
     if any(problem.description.endswith("?") for problem in found.problems):
-        anyway = write(_examine(column, Findings(pins_dtypes, has_channels=False)).rules)
+        anyway = write(_examine(column, Findings(pins_dtypes, False, optional)).rules)
         last = max(i for i, p in enumerate(found.problems) if p.description.endswith("?"))
         answer = f"{found.problems[last].description} Then use {anyway}."
         found.problems[last] = replace(found.problems[last], description=answer)
@@ -33,14 +35,18 @@ def _examine(column: Column, found: Findings) -> Findings:
 
 
 def explain(
-    misfit: Misfit, samples: list[Any], write: Callable[[Rules], Call], ruled: Iterable[str] = ()
+    misfit: Misfit,
+    samples: list[Any],
+    write: Callable[[Rules], Call],
+    ruled: Iterable[str] = (),
+    optional: Sequence[str] = (),
 ) -> CollateError:
     """The error that the user sees: what doesn't fit, why, and the rule for this whole batch.
 
     Of the `ruled` fields, which have rules of the user's own, only the misfit is spoken of.
     """
     column = [(i, sketch_sample(sample)) for i, sample in enumerate(samples) if sample is not None]
-    found = advise(column, write, pins_dtypes=False)
+    found = advise(column, write, pins_dtypes=False, optional=optional)
     settled = [path for path in ruled if not overlap(path, dotted(misfit.path))]
 
     def is_open(field: str) -> bool:

@@ -72,11 +72,11 @@ def written(path: Path) -> Hashable:
     return path[0] if len(path) == 1 else dotted(path)
 
 
-def collate_call(rules: Mapping[Hashable, Any], skip_none: bool = False) -> Call:
-    """From rules by written path."""
-    settings = {"skip_none": True} if skip_none else {}
+def collate_call(rules: Mapping[Hashable, Any], **settings: Any) -> Call:
+    """From rules by written path. Settings that are off are left out."""
+    settings = {name: value for name, value in settings.items() if value}
     return Call("Collate", rules.get((), dict(rules) or None), settings)
 
 
 def as_collate(rules: Rules, skip_none: bool = False) -> Call:
-    return collate_call({written(path): rule for path, rule in rules.items()}, skip_none)
+    return collate_call({written(path): rule for path, rule in rules.items()}, skip_none=skip_none)

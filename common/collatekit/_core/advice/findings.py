@@ -35,6 +35,7 @@ class Problem:
 class Findings:
     pins_dtypes: bool  # for batches yet to come; an error is about one batch
     has_channels: bool = True  # False once the user says that every dim is a length
+    optional: Sequence[str] = ()  # the fields that the user has given Maybe
     rules: Rules = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)  # the field, and the sentence

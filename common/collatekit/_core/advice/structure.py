@@ -8,7 +8,7 @@ import torch
 
 from ..dtypes import promote
 from ..records import is_attrs, is_from, record_kind
-from .calls import Call, Path, Rules, as_collate
+from .calls import Call, Path, Rules, as_collate, dotted
 from .dims import commonest
 from .findings import ITEMS, Column, Findings
 from .numeric import rule_for_numbers
@@ -96,9 +96,8 @@ def _of_one_kind(column: Column, path: Path, found: Findings) -> Column:
     def complaint(sketch: Sketch) -> str | None:
         if kind(sketch) == usual or (sketch.kind == "empty" and usual in ("numbers", "list")):
             return None
-        return (
-            f"is {_describe(sketch)}, where the others are {_describe(example)}. Return one kind."
-        )
+        fix = "Return one kind" + ", or use Maybe" * (sketch.cls is type(None))
+        return f"is {_describe(sketch)}, where the others are {_describe(example)}. {fix}."
 
     return found.without_odd(column, path, complaint)
 
@@ -115,11 +114,17 @@ def _rules_for_record(column: Column, path: Path, found: Findings) -> Rules:
     for key in dict.fromkeys(key for _, sketch in column for key in sketch.parts):
         have = [(index, sketch.parts[key]) for index, sketch in column if key in sketch.parts]
         lack = [index for index, sketch in column if key not in sketch.parts]
+        if dotted((*path, key)) in found.optional:
+            have = [(index, sketch) for index, sketch in have if sketch.cls is not type(None)]
+            inner = rules_for(have, (*path, key), found) if have else {}
+            rules[(key,)] = Call("Maybe", inner.get(()) or as_collate(inner))
+            continue
         if len(lack) > len(have):
-            text = f"has the key {key!r}, which the others lack. Give it to all, or to none."
+            text = f"has the key {key!r}, which the others lack. Give it to all, or use Maybe."
             found.problem((*path, key), (index for index, _ in have), text)
             continue
-        found.problem((*path, key), lack, f"the key {key!r} is missing. Give it a default.")
+        text = f"the key {key!r} is missing. Give it a default, or use Maybe."
+        found.problem((*path, key), lack, text)
         rules |= {
             (key, *below): rule for below, rule in rules_for(have, (*path, key), found).items()
         }

@@ -1,0 +1,61 @@
+"""Turn a collated batch into what `model(**batch)` takes: bare tensors, and masks by name."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+from .errors import CollateError, Place
+from .paths import Routes
+from .records import Container, Kept, fields_of, is_namedtuple, mapped, rebuild, record_kind
+
+
+class Form(NamedTuple):
+    """What is done to a batch after its rules."""
+
+    plain: bool = False
+    masks: Routes = Routes()
+
+    def __call__(self, batch: Any, path: tuple[Hashable, ...] = ()) -> Any:
+        if batch is not None:
+            batch = with_masks(batch, self.masks, Place(path))
+        return bare(batch) if self.plain else batch
+
+
+def bare(batch: Any) -> Any:
+    """The batch with each container's own tensor in its place."""
+    return mapped(batch, lambda x: bare(x._contents()) if isinstance(x, Container) else x)
+
+
+def name_taken(name: Hashable, place: Place) -> CollateError:
+    return CollateError(
+        f"{place.child(name).prefix}masks= would write a mask here, but the samples have this "
+        "field already.\nFix: give the mask another name, or remove the field from the samples. "
+        f"To keep theirs, leave it out of masks= and give it a rule: {name!r}: Pad()."
+    )
+
+
+def with_masks(batch: Any, names: Routes, place: Place) -> Any:
+    """Each route leads to a field, and holds the name under which its mask goes beside it."""
+    if not names:
+        return batch
+    if isinstance(batch, Kept) or not (isinstance(batch, list) or record_kind(type(batch))):
+        raise CollateError(
+            f"{place.prefix}masks= names {names[0].path!r}, but there are no fields here.\n"
+            "Fix: correct the path, and return a dict from __getitem__."
+        )
+    fields, result = fields_of(batch), {}
+    taken = set(fields)
+    onward = names.onward(tuple(fields), is_namedtuple(type(batch)), place, "mask")
+    for key, field in fields.items():
+        deeper = Routes(route for route in onward[key] if route.rest)
+        result[key] = with_masks(field, deeper, place.child(key))
+        for name in (route.rule for route in onward[key] if not route.rest):
+            if name in taken:
+                raise name_taken(name, place)
+            if not (isinstance(batch, Mapping) and isinstance(field, Container)):
+                raise CollateError(
+                    f"{place.child(key).prefix}masks= can't put a mask beside this field.\n"
+                    "Fix: it must be in a dict, and have the rule Pad(), Pack() or Maybe()."
+                )
+            result[name] = field._plain_mask()
+            taken.add(name)
+    return rebuild(batch, result)

@@ -1,0 +1,69 @@
+"""Reduce each sample over its own positions. Written once, for both containers."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Self = TypeVar("Self", bound="Pooling")
+
+
+class Pooling:
+    """Results are [B, *other dims], and an empty sample's is 0. A container supplies the rest."""
+
+    def _numbers(self, what: str) -> Tensor:
+        """The container's tensor. `what` is the method that asks, for errors."""
+        raise NotImplementedError
+
+    def _reduce(self, x: Tensor, how: str, neutral: float) -> Tensor:
+        """The "sum" or "amax" [B, ...] of the real part of `x`, which is laid out as `_numbers`."""
+        raise NotImplementedError
+
+    def _softmax(self, x: Tensor, dtype: torch.dtype) -> Any:
+        raise NotImplementedError
+
+    def _counts(self) -> Tensor:
+        """[B], on the data's device."""
+        raise NotImplementedError
+
+    def sum(self) -> Tensor:
+        x = self._numbers("sum()")
+        return _narrowed(self._reduce(_widened(x), "sum", 0), x)
+
+    def mean(self) -> Tensor:
+        x = self._numbers("mean()")
+        sums = self._reduce(_widened(x), "sum", 0)
+        return _narrowed(sums / _per_row(self._counts(), sums).clamp(min=1), x)
+
+    def amax(self) -> Tensor:
+        x = self._numbers("amax()")
+        if x.numel() == 0:  # which torch's amax refuses
+            return self.sum().to(x.dtype)
+        largest = self._reduce(x, "amax", _lowest(x.dtype))
+        return largest.masked_fill(_per_row(self._counts(), largest) == 0, 0)
+
+    def softmax(self: Self) -> Self:
+        """The same kind of batch, in which each sample adds up to 1. Any padding is 0."""
+        x = self._numbers("softmax()")
+        dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+        return self._softmax(_widened(x.to(dtype)), dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """In a dtype that holds a long sum."""
+    is_whole = not (x.is_floating_point() or x.is_complex())
+    return x.to(torch.int64 if is_whole else torch.promote_types(x.dtype, torch.float32))
+
+
+def _narrowed(result: Tensor, like: Tensor) -> Tensor:
+    return result.to(like.dtype) if like.is_floating_point() else result
+
+
+def _lowest(dtype: torch.dtype) -> float:
+    if dtype == torch.bool:
+        return False
+    return -torch.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def _per_row(counts: Tensor, like: Tensor) -> Tensor:
+    return counts.view(-1, *[1] * (like.dim() - 1))

@@ -1,0 +1,151 @@
+"""`TokenBudget`: batches under a token budget for transformers' Trainer, with results in order."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._core.errors import CollateError
+from .._core.records import mapped
+from .._core.sizes import as_columns, check_within
+from ..containers import Packed
+from ..packing import PackBatchSampler
+from ..sampler import BucketBatchSampler
+from .collator import IGNORE, PackedCollator
+from .evaluation import Evaluation, Share
+
+_LOADER_OPTIONS = (
+    *("collate_fn", "num_workers", "pin_memory", "worker_init_fn"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
+
+
+class TokenBudget:
+    """Put it before the Trainer: `class MyTrainer(TokenBudget, Trainer): budget = 4096`.
+
+    `budget` caps each process's tokens per batch, padding included, and replaces the batch sizes.
+    """
+
+    budget: int = 4096
+
+    # The Trainer's own.
+    accelerator: Any
+    args: Any
+    compute_metrics: Any
+    data_collator: Any
+    model: Any
+
+    _evaluation: Evaluation | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        earlier = cls.__mro__[: cls.__mro__.index(TokenBudget)]
+        if any(base.__module__ == "transformers.trainer" for base in earlier):
+            raise TypeError(f"TokenBudget must come first: class {cls.__name__}(TokenBudget, ...).")
+
+    def size_of(self, sample: Mapping[str, Any]) -> Any:
+        """A sample's length, or its source's and its target's, which the budget adds up."""
+        name = getattr(self.model, "main_input_name", "input_ids")
+        if name not in sample:
+            raise CollateError(
+                f"TokenBudget finds no {name!r} in a sample with the fields {list(sample)}.\n"
+                "Fix: tokenize the data set first, or override size_of(self, sample)."
+            )
+        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            labels = sample.get("labels")
+            return len(sample[name]), len(labels) if np.ndim(labels) else 0
+        return len(sample[name])
+
+    def get_train_dataloader(self) -> Any:
+        usual = super().get_train_dataloader()  # type: ignore[misc]
+        args, sizes = self.args, self._sizes(usual.dataset)
+        options = {"budget": self.budget, "rank": args.process_index, "world_size": args.world_size}
+        options["seed"] = args.seed if args.data_seed is None else args.data_seed
+        if isinstance(self.data_collator, PackedCollator):
+            return self._loader(usual, PackBatchSampler(sizes, **options))
+        return self._loader(usual, BucketBatchSampler(sizes, cost=sum, **options))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return self._evaluation_loader(super().get_eval_dataloader(eval_dataset))  # type: ignore[misc]
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._evaluation_loader(super().get_test_dataloader(test_dataset))  # type: ignore[misc]
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        loop = super().evaluation_loop  # type: ignore[misc]
+        if not isinstance(share := dataloader.batch_sampler, Share):
+            return loop(dataloader, *arguments, **options)
+        evaluation, compute = Evaluation(share, self.accelerator), self.compute_metrics
+        own: dict[str, Any] = {"_evaluation": evaluation, "gather_function": evaluation.gather}
+        if compute and not self.args.batch_eval_metrics:
+            own["compute_metrics"] = lambda seen: compute(evaluation.for_metrics(seen))
+        # Each process's loss is then the mean of its own batch.
+        with _setting(self, **own), _setting(self.args, average_tokens_across_devices=False):
+            output = loop(dataloader, *arguments, **options)
+        # Trainer averages the batches' means, though they are over different numbers of targets.
+        if (name := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
+            output.metrics[name] = evaluation.mean_loss()
+        ordered = {key: evaluation.in_order(getattr(output, key)) for key in output._fields[:2]}
+        return output._replace(**ordered)
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        labels = inputs.get("labels")  # before the step, which may take them out
+        loss, *results = super().prediction_step(model, inputs, *arguments, **options)  # type: ignore[misc]
+        if self._evaluation is None:
+            return loss, *results
+        if isinstance(labels, Tensor) and getattr(self, "_loss_shifts_labels", False):
+            labels = labels[..., 1:]
+        lengths = self._evaluation.count_step(loss, labels)
+        if isinstance(self.data_collator, PackedCollator):
+            results = mapped(results, lambda row: _by_document(row, lengths))
+        return loss, *results
+
+    def _sizes(self, dataset: Any) -> np.ndarray:
+        """[N, k]"""
+        if isinstance(dataset, IterableDataset):
+            raise CollateError(
+                "TokenBudget needs every length beforehand, and this data set is a stream.\n"
+                "Fix: load it without streaming, or batch it with BucketStream in your own loop."
+            )
+        sizes = as_columns([self.size_of(dataset[index]) for index in range(len(dataset))])
+        check_within(self.budget, sizes, sum)
+        return sizes.T
+
+    def _evaluation_loader(self, usual: Any) -> Any:
+        if not self.args.eval_do_concat_batches:
+            raise ValueError("TokenBudget sorts joined results. Set eval_do_concat_batches=True.")
+        share = Share(self._sizes(usual.dataset), self.budget, self.args)
+        return self._loader(usual, share)
+
+    def _loader(self, usual: Any, sampler: Any) -> Any:
+        """The Trainer's usual loader with other batches, which Accelerate doesn't share again."""
+        from accelerate.data_loader import prepare_data_loader
+
+        layout = getattr(self.accelerator, "parallelism_config", None)
+        if layout is not None and layout.non_data_parallel_size > 1:
+            raise ValueError("TokenBudget gives each process its own data: be data-parallel only.")
+        options = {name: getattr(usual, name) for name in _LOADER_OPTIONS}
+        loader = DataLoader(usual.dataset, batch_sampler=sampler, **options)
+        alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
+        return prepare_data_loader(loader, self.args.device, put_on_device=True, **alone)
+
+
+def _by_document(row: Any, lengths: np.ndarray) -> Any:
+    """[1, N, ...] -> [B, L, ...], padded as Trainer pads."""
+    if not isinstance(row, Tensor) or row.shape[:2] != (1, lengths.sum()):
+        return row
+    return Packed(row[0], torch.tensor([0, *lengths.cumsum()])).to_padded(IGNORE).data
+
+
+@contextmanager
+def _setting(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
