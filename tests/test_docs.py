@@ -18,6 +18,25 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def shrink_pretrained_models(monkeypatch):
+    """The real tokenizers and kinds of model, but one narrow layer with random weights."""
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    narrow = {"hidden_size": 24, "num_hidden_layers": 1, "num_decoder_layers": 1}
+
+    def small(factory, name, **settings):
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, **settings)
+        except OSError as error:
+            pytest.skip(f"the model hub can't be reached: {error}")
+        config.update(narrow)
+        return factory.from_config(config)
+
+    for task in ("SequenceClassification", "TokenClassification", "Seq2SeqLM", "CausalLM"):
+        factory = getattr(transformers, f"AutoModelFor{task}")
+        monkeypatch.setattr(factory, "from_pretrained", classmethod(small))
+
+
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if BLOCK.search(p.read_text("utf-8")) and p.name != GENERATED],
@@ -26,6 +45,8 @@ def name_of(page):
 def test_the_python_blocks_run_and_their_assertions_hold(page, monkeypatch, tmp_path):
     monkeypatch.setattr(table, "HANDLERS", dict(table.HANDLERS))  # a page adds some
     monkeypatch.chdir(tmp_path)
+    if page.name == "transformers.md":
+        shrink_pretrained_models(monkeypatch)
     exec("\n".join(BLOCK.findall(page.read_text("utf-8"))), {"__name__": __name__})
 
 

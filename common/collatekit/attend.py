@@ -26,9 +26,10 @@ def attention(q: Packed, k: Packed, v: Packed, *, causal: bool = False) -> Packe
     if alike and all(queries + keys) and _suits_fused_kernel(q.values, v.values):
         from torch.nn.attention.varlen import varlen_attn  # which takes seconds
 
-        tensors = q.values, k.values.to(q.values.dtype), v.values.to(q.values.dtype)
+        key, value = k.values.to(q.values.dtype), v.values.to(q.values.dtype)
         layout = q.offsets.int(), k.offsets.int(), max(queries), max(keys)
-        fused: Any = varlen_attn(*tensors, *layout, window_size=(-1, 0 if causal else -1))
+        window = (-1, 0 if causal else -1)
+        fused: Any = varlen_attn(q.values, key, value, *layout, window_size=window)
         return q.with_values(fused)
 
     samples = zip(_heads(q, queries), _heads(k, keys), _heads(v, keys), strict=True)

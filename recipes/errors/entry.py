@@ -15,6 +15,7 @@ import inspect
 import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ Function = Callable[[], Any]
 class Entry:
     function: Function
     title: str  # the message to search for, or the symptom
-    needs: str = ""  # "fork" or "cuda"
+    needs: str = ""  # "fork", "cuda" or a package
 
     @property
     def is_silent(self) -> bool:
@@ -39,7 +40,8 @@ class Entry:
     @property
     def can_run(self) -> bool:
         forks = "fork" in multiprocessing.get_all_start_methods()
-        return {"": True, "fork": forks, "cuda": forks and torch.cuda.is_available()}[self.needs]
+        known = {"": True, "fork": forks, "cuda": forks and torch.cuda.is_available()}
+        return known[self.needs] if self.needs in known else bool(find_spec(self.needs))
 
     def run(self) -> str:
         """What it shows today. Raises if it no longer fails, or if a fix no longer works."""

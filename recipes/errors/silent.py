@@ -19,8 +19,9 @@ from torch.nn.utils.rnn import (
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
-from collatekit import BucketBatchSampler, Collate, Pack, Pad, masked
+from collatekit import BucketBatchSampler, Collate, Pack, Pad, attention, masked
 from collatekit.arrow import ArrowDataset
+from collatekit.hf import PackedCollator
 
 from .entry import entry
 
@@ -80,6 +81,7 @@ def mask_broadcast() -> Pair:
     # With collatekit
     batch = Pad(9, dims=(-2, -1))(images)
     assert (batch.data * batch.broadcast_mask).sum((1, 2, 3)).tolist() == [2, 6]
+    assert batch.sum().sum(1).tolist() == [2, 6]  # the same, with no mask to get wrong
     return wrong, right
 
 
@@ -158,12 +160,12 @@ def mask_polarity() -> Pair:
 @entry("Attention gives NaN")
 def all_masked_attention() -> Pair:
     """An empty sample has no key to attend to. Let it see one, and zero its output."""
-    x, attention = torch.ones(2, 2, 4), nn.MultiheadAttention(4, 1, batch_first=True)
+    x, layer = torch.ones(2, 2, 4), nn.MultiheadAttention(4, 1, batch_first=True)
     real = torch.arange(2) < tensor([[2], [0]])
-    wrong = attention(x, x, x, key_padding_mask=~real)[0][1, 0]
+    wrong = layer(x, x, x, key_padding_mask=~real)[0][1, 0]
     ignored = ~real
     ignored[:, 0] = False
-    right = attention(x, x, x, key_padding_mask=ignored)[0].masked_fill(~real[..., None], 0)[1, 0]
+    right = layer(x, x, x, key_padding_mask=ignored)[0].masked_fill(~real[..., None], 0)[1, 0]
     assert right.tolist() == [0] * 4
     return wrong, right
 
@@ -191,9 +193,28 @@ def packing_leaks() -> Pair:
     right = F.scaled_dot_product_attention(query, x, x, (owner[:, None] == owner).tril()).flatten()
     assert_close(right, tensor([1, 1.5, 2, 4, 4.5]))
     # With collatekit
-    owner = Pack()(documents).batch_index
-    means = F.scaled_dot_product_attention(query, x, x, (owner[:, None] == owner).tril())
-    assert_close(means.flatten(), tensor([1, 1.5, 2, 4, 4.5]))
+    values = Pack()([document.view(-1, 1, 1) for document in documents])  # [N, heads, D]
+    means = attention(values.with_values(torch.zeros(5, 1, 1)), values, values, causal=True)
+    assert_close(means.values.flatten(), tensor([1, 1.5, 2, 4, 4.5]))
+    return wrong, right
+
+
+@entry("DataCollatorWithFlattening lets documents see each other", needs="transformers")
+def flattening_with_cache() -> Pair:
+    """Without FlashAttention, transformers finds the documents from `position_ids`, but only if
+    there is no cache. A model makes one by default, in your own loop too. Pass `use_cache=False`.
+    Here: does the second document get what it gets alone?"""
+    from transformers import DataCollatorWithFlattening, GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1)).eval()
+    samples = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
+    alone = model(tensor([[4, 5]])).logits
+    batch = DataCollatorWithFlattening()(samples)
+    wrong = torch.allclose(model(**batch).logits[:, 3:], alone, atol=1e-5)
+    right = torch.allclose(model(**batch, use_cache=False).logits[:, 3:], alone, atol=1e-5)
+    assert right
+    # With collatekit
+    assert_close(model(**PackedCollator(model)(samples)).logits[:, 3:], alone)
     return wrong, right
 
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from collatekit import check_invariance
-from recipes import causal_lm, detection, how_collate_works, vqa
+from collatekit.hf import PackedCollator
+from recipes import causal_lm, detection, graphs, how_collate_works, vqa
 from tests.helpers import TOLERANCE
 
 NAMES = ["vqa", "detection", "segmentation", "ctc", "causal_lm", "graphs", "documents"]
@@ -64,6 +65,13 @@ def test_each_samples_result_is_what_it_gives_alone(recipe):
         assert report.ok, report
 
 
+@pytest.mark.parametrize("recipe", [graphs, vqa])
+def test_pooling_with_collatekit_gives_what_pooling_by_hand_gives(recipe):
+    plain, kit, samples = recipe.Model(), recipe.KitModel(), recipe.make_samples()
+    kit.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(kit(recipe.COLLATE(samples)), plain(recipe.plain_collate(samples)))
+
+
 @pytest.mark.parametrize("chosen", [slice(None), slice(1, 2)])  # the second has no boxes
 def test_the_detector_trains_on_images_with_boxes_and_without(chosen):
     model = detection.Model()
@@ -112,14 +120,14 @@ def test_the_batches_go_straight_into_a_real_transformers_model_and_trainer(tmp_
     end = model.config.eos_token_id
     rows = [[464, 3290, 3332, 319, 262, end], [15496, end], [40, 588, 8887, end]]
     samples = [{"input_ids": row} for row in rows]
-    collate = functools.partial(causal_lm.kit_collate, pad_id=end)
+    collate, packed = functools.partial(causal_lm.kit_collate, pad_id=end), PackedCollator(model)
 
     with torch.no_grad():
         alone = [
             model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows
         ]
         expected = sum(alone) / sum(len(row) - 1 for row in rows)
-        for batch in (collate(samples), causal_lm.packed_collate(samples)):
+        for batch in (collate(samples), causal_lm.packed_collate(samples), packed(samples)):
             torch.testing.assert_close(model(**batch).loss, expected, atol=1e-4, rtol=0)
 
     def generate(prompts):

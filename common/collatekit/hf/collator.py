@@ -48,7 +48,7 @@ class PackedCollator:
         }
 
     def _why_unfit(self, model: Any) -> str:
-        if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
+        if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
             return "it is no causal language model of transformers'"
         if getattr(model, "_is_stateful", False):  # even where a weight of zero hides that so far
             return "its recurrent state would cross from one document into the next"
@@ -66,8 +66,6 @@ class PackedCollator:
         with evaluating(model), torch.inference_mode(False), torch.enable_grad():
             with embedding.register_forward_hook(watch):
                 packed = logits(self([first, second]))
-            if packed.dim() != 3:
-                return "it has no output for each token"
             # A gradient is exactly 0 where nothing leaks, in any precision.
             [reach] = torch.autograd.grad(packed[0, -3:].float().square().sum(), embedded[0])
             alone = logits({"input_ids": torch.tensor([second["input_ids"]])})[0]

@@ -56,7 +56,7 @@ class TokenBudget:
                 "Fix: tokenize the data set first, or override size_of(self, sample)."
             )
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
-            labels = sample.get("labels")
+            labels = sample.get("labels", ())
             return len(sample[name]), len(labels) if np.ndim(labels) else 0
         return len(sample[name])
 

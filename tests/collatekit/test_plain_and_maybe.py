@@ -1,0 +1,116 @@
+import pickle
+
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import collatekit
+from collatekit import Collate, CollateError, Keep, Maybe, Pack, Pad, Stack, diagnose, uncollate
+from collatekit.arrow import ArrowDataset
+
+MASKS = {"ids": "mask"}
+SAMPLES = [{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}]
+
+
+def as_lists(batch):
+    return {key: as_lists(x) if isinstance(x, dict) else x.tolist() for key, x in batch.items()}
+
+
+@given(st.lists(st.sampled_from([{}, {"a": None}, {"a": 0}, {"a": 7}]), min_size=1, max_size=5))
+def test_maybe_holds_those_present_and_says_whose_they_are(fields):
+    samples = [{"meta": own | {"y": 1}} for own in fields]
+    copies = pickle.loads(pickle.dumps(samples))
+    batch = Collate({"meta.a": Maybe(Stack(torch.int64))})(samples)["meta"]
+    assert batch["a"].values.tolist() == [f["a"] for f in fields if f.get("a") is not None]
+    assert batch["a"].lengths.tolist() == [f.get("a") is not None for f in fields]
+    assert batch["a"].sum().tolist() == [f.get("a") or 0 for f in fields]
+    assert samples == copies
+
+
+def test_maybe_takes_any_rule_and_any_record():
+    batch = Collate({0: Maybe(Pad()), 1: Maybe(Keep()), 2: Maybe(Collate())})(
+        [([1], None, {"a": 1}), (None, "x", None), ([2, 3], None, {"a": 2})]
+    )
+    assert batch[0].values.data.tolist() == [[1, 0], [2, 3]]
+    assert [sample[1] for sample in uncollate(batch)] == [[], ["x"], []]
+    assert batch[2].values["a"].tolist() == [1, 2]
+    assert Collate(Maybe(Stack()))([None, 4]).batch_index.tolist() == [1]
+
+
+def test_maybe_reads_a_tables_nulls():
+    dataset = ArrowDataset(pa.table({"age": [61, None, 48]}))
+    [batch] = DataLoader(dataset, 3, collate_fn=Collate({"age": Maybe(Stack())}))
+    assert batch["age"].sum().tolist() == [61, 0, 48]
+
+
+def test_an_error_inside_maybe_names_the_real_samples_and_its_rule_works():
+    samples = [{"y": 0}, {"y": 0, "a": [1]}, {"y": 1}, {"y": 1, "a": [2, 3]}]
+    with pytest.raises(CollateError, match=r"sample 1 is \[1\] but sample 3 is \[2\]") as caught:
+        Collate({"a": Maybe(Stack())})(samples)
+    advised = str(caught.value).split("Fix: use ")[1].split(".\n")[0]
+    assert eval(advised, vars(collatekit))(samples)["a"].values.data.tolist() == [[1, 0], [2, 3]]
+
+
+def test_the_doctor_suggests_maybe_and_then_finds_no_problem():
+    samples = [{"y": 0, "a": 1.0}, {"y": 1}, {"y": 1, "a": None}, {"y": 0, "a": 2.0}]
+    assert [p.description.endswith("or use Maybe.") for p in diagnose(samples).problems] == [
+        True
+    ] * 2
+    diagnosis = diagnose(DataLoader(samples, 2, collate_fn=Collate({"a": Maybe(Stack())})))
+    assert diagnosis.problems == []
+    assert diagnosis.collate(samples)["a"].lengths.tolist() == [1, 0, 0, 1]
+
+
+def test_plain_gives_bare_tensors_with_each_mask_beside_its_field():
+    rules = {"ids": Pad(side="left"), "meta.bag": Pack(), "age": Maybe(Stack())}
+    collate = Collate(rules, plain=True, masks=MASKS | {"meta.bag": "real", "age": "has_age"})
+    samples = [
+        {"ids": [0, 2], "meta": {"bag": [4]}},
+        {"ids": [3], "meta": {"bag": [5, 6]}, "age": 9},
+    ]
+    for twin in (
+        collate,
+        pickle.loads(pickle.dumps(collate)),
+        eval(repr(collate), vars(collatekit)),
+    ):
+        assert as_lists(twin(samples)) == {
+            "ids": [[0, 2], [0, 3]],
+            "mask": [[True, True], [False, True]],
+            "meta": {"bag": [4, 5, 6], "real": [[True, False], [True, True]]},
+            "age": [9],
+            "has_age": [[False], [True]],
+        }
+    assert collate(samples[:1])["has_age"].tolist() == [[False]]
+
+
+def test_plain_and_masks_each_work_alone_and_inside_another_rule():
+    assert Collate(Pack(Pad()), plain=True)([[[1], [2, 3]]]).tolist() == [[1, 0], [2, 3]]
+    batch = Collate({"ids": Pad()}, masks=MASKS)(SAMPLES)
+    assert torch.equal(batch["mask"], batch["ids"].mask)
+    items = Pack(Collate({"ids": Pad()}, plain=True, masks=MASKS))([SAMPLES, []])
+    assert items.values["mask"].tolist() == [[True, True], [True, False]]
+    assert Collate({"ids": Pad()}, skip_none=True, plain=True, masks=MASKS)([None]) is None
+
+
+@pytest.mark.parametrize(
+    ("samples", "masks", "message"),
+    [
+        (SAMPLES, {"ids": "y"}, 'field "y": masks= would write a mask here'),
+        ([s | {"mask": s["ids"]} for s in SAMPLES], MASKS, 'field "mask": masks= would write'),
+        (SAMPLES, {"idz": "mask"}, "the mask for 'idz' matches no field.*\n.*did you mean 'ids'"),
+        (SAMPLES, {"y": "mask"}, 'field "y": masks= can\'t put a mask'),
+        (SAMPLES, {"y.x": "mask"}, "there are no fields here"),
+        (SAMPLES, "mask", "map each field"),
+    ],
+)
+def test_a_mask_that_has_no_place_is_named(samples, masks, message):
+    with pytest.raises(CollateError, match=message):
+        Collate({"ids": Pad()}, plain=True, masks=masks)(samples)
+
+
+def test_advice_keeps_plain_and_masks():
+    with pytest.raises(CollateError, match=r"Pad\(\)}, plain=True, masks={'ids': 'mask'}\)"):
+        Collate(plain=True, masks=MASKS)(SAMPLES)
