@@ -24,11 +24,13 @@ def shrink_pretrained_models(monkeypatch):
     pytest.importorskip("accelerate")
     narrow = {"hidden_size": 24, "num_hidden_layers": 1, "num_decoder_layers": 1}
 
+    try:
+        transformers.AutoConfig.from_pretrained("distilbert/distilbert-base-uncased")
+    except OSError as error:
+        pytest.skip(f"the model hub can't be reached: {error}")
+
     def small(factory, name, **settings):
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, **settings)
-        except OSError as error:
-            pytest.skip(f"the model hub can't be reached: {error}")
+        config = transformers.AutoConfig.from_pretrained(name, **settings)
         config.update(narrow)
         return factory.from_config(config)
 
