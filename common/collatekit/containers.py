@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._core.assemble import length_mask, pad_by_scatter
+from ._core.devices import send
 from ._core.dtypes import check_pad_value
 from ._core.errors import CollateError, Place
 from ._core.limits import check_padded_size
@@ -81,7 +82,7 @@ class Padded(_NoTensor):
         return self._mask(list(range(self.data.dim())))
 
     def _mask(self, kept_axes: list[int]) -> Tensor:
-        sizes = self.sizes.to(self.data.device, non_blocking=self.sizes.is_cpu)
+        sizes = send(self.sizes, self.data.device)
         masks = []
         for column, axis in enumerate(self._axes):
             width = self.data.shape[axis]
@@ -106,10 +107,14 @@ class Padded(_NoTensor):
 
     def to_packed(self) -> "Packed":
         self._need_one_dim("to_packed()")
-        axis = self._axes[0]
-        values = self.data.movedim(axis, 1)[self.mask].movedim(0, axis - 1)
-        offsets = torch.nn.functional.pad(self.lengths.cumsum(0), (1, 0))
-        return Packed(values, offsets.to(values.device), self.dims[0])
+        axis, lengths, device = self._axes[0], self.lengths, self.data.device
+        # The places are found on the host: indexing with the mask would wait for the device.
+        steps = torch.arange(self.data.shape[axis], device="cpu")
+        real = (steps if self.side == "right" else steps.flip(0)) < lengths[:, None]
+        rows, columns = send(real.nonzero().T, device)
+        values = self.data.movedim(axis, 1)[rows, columns].movedim(0, axis - 1)
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        return Packed(values, offsets, self.dims[0])._around(values, send(offsets, device))
 
     def with_data(self, tensor: Tensor) -> "Padded":
         """The same sizes around other data, such as the embedded tokens."""
@@ -146,7 +151,7 @@ class Padded(_NoTensor):
         return self.data
 
     def _counts(self) -> Tensor:
-        return self.sizes.prod(1).to(self.data.device, non_blocking=True)
+        return send(self.sizes.prod(1), self.data.device)
 
     def _reduce(self, x: Tensor, how: str, neutral: float) -> Tensor:
         # Not a product with the mask, which would let a NaN in the padding through.

@@ -2,17 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._core.epochs import STATE_VERSION, EpochSampler  # noqa: F401
+from ._core.errors import sample_name
+from ._core.fitting import as_shapes, cheapest, fit_shapes
 from ._core.grouping import Capacity, Cost, Groups, group, jitter
 from ._core.sizes import as_columns, check_budget, check_integer, over_budget
 
 _TRIALS = 3  # shuffled groupings that the number of batches under a budget is taken from
 _ATTEMPTS = 8  # shuffled groupings tried per epoch, before the unshuffled one stands in
+_FOR_RANKS = "Use fewer ranks, a larger batch_size or budget, or drop_last=True with a batch_size."
 
 
 class BucketBatchSampler(EpochSampler):
@@ -20,10 +23,13 @@ class BucketBatchSampler(EpochSampler):
 
     A batch holds at most `batch_size` samples, and `len(batch) * cost(largest size in each dim)`
     stays within `budget`; give either or both. Pass it to a DataLoader as `batch_sampler`.
+    `shapes` is how many padded shapes to fit to the data, or lists them, for `Pad(shapes=...)`.
 
     >>> list(BucketBatchSampler([9, 2, 8, 3], batch_size=2, shuffle=False))
     [[0, 2], [1, 3]]
     """
+
+    shapes: list[tuple[int, ...]] | None = None
 
     def __init__(
         self,
@@ -37,6 +43,7 @@ class BucketBatchSampler(EpochSampler):
         drop_last: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        shapes: int | Sequence[Any] | None = None,
     ) -> None:
         if batch_size is None and budget is None:
             raise ValueError("BucketBatchSampler needs a batch_size, a budget, or both.")
@@ -52,6 +59,9 @@ class BucketBatchSampler(EpochSampler):
         self.drop_last = drop_last
 
         self._kept = self._sizes.shape[1]
+        if shapes is not None and self._kept:
+            self._plan_shapes(shapes)
+            return
         if drop_last and batch_size is not None:
             self._kept -= self._kept % (batch_size * world_size)
         self._oversized = self._find_oversized()
@@ -59,9 +69,36 @@ class BucketBatchSampler(EpochSampler):
 
     def _settings(self) -> Sequence[Any]:
         limits = (self._capacity.max_samples, self._capacity.budget)
-        return (self.seed, self.shuffle, self._kept, self._total, self.world_size, *limits)
+        own = (self.seed, self.shuffle, self._kept, self._total, self.world_size, *limits)
+        return (*own, len(self.shapes)) if self.shapes else own
 
-    def _find_oversized(self) -> np.ndarray:
+    def _plan_shapes(self, shapes: Any) -> None:
+        """Give each sample its shape, and each shape its number of batches."""
+        if (self._sizes % 1).any():
+            raise ValueError("shapes needs sizes that are whole numbers.")
+        sizes = self._sizes.astype(np.int64)
+        if not isinstance(shapes, Iterable):
+            check_integer("shapes", shapes, 1)
+            shapes = fit_shapes(sizes, shapes)
+        self.shapes = list(known := as_shapes(shapes, len(sizes)))
+        chosen = cheapest(known, sizes, sample_name)
+        self._sizes = np.array(known)[chosen].T
+        self._swaps_ranks = False  # so that a rank, too, meets the same shapes in every epoch
+        self._find_oversized(stacklevel=4)
+
+        used = np.unique(chosen)
+        self._members = [np.flatnonzero(chosen == number) for number in used]
+        counts = np.array(list(map(len, self._members)))
+        room = np.array([self._capacity(known[number]) for number in used])
+        if self.drop_last and self._capacity.max_samples:
+            counts = np.where(counts > room, counts - counts % room, counts)
+        batches, self._kept = -(-counts // room), int(counts.sum())
+        self._total = self._even_total([batches.sum()], self._kept, _FOR_RANKS)
+        for _ in range(self._total - batches.sum()):
+            batches[(counts / batches).argmax()] += 1
+        self._splits = list(zip(counts.tolist(), batches.tolist(), strict=True))
+
+    def _find_oversized(self, stacklevel: int = 3) -> np.ndarray:
         budget = self._capacity.budget
         oversized = over_budget(budget, self._sizes, self._capacity.cost)
         if oversized.any():
@@ -70,7 +107,7 @@ class BucketBatchSampler(EpochSampler):
                 f"{oversized.sum()} sample(s) cost more than budget={budget} and get a batch each; "
                 f"the first is sample {first}, of size {self._sizes[:, first].tolist()}. "
                 "Raise the budget, or shrink them, if memory runs out.",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
         return oversized
 
@@ -83,8 +120,7 @@ class BucketBatchSampler(EpochSampler):
             if self.shuffle:
                 trials = (len(self._group(self._rng(0, trial))) for trial in range(_TRIALS))
                 counts.insert(0, max(*counts, *trials))
-        fix = "Use fewer ranks, a larger batch_size or budget, or drop_last=True with a batch_size."
-        return self._even_total(counts, self._kept, fix)
+        return self._even_total(counts, self._kept, _FOR_RANKS)
 
     def _group(self, rng: np.random.Generator | None) -> Groups:
         samples = self._sizes.shape[1]
@@ -99,6 +135,10 @@ class BucketBatchSampler(EpochSampler):
         return [*alone[:, None], *(rest[g] for g in group(sizes, keys, self._capacity, rng))]
 
     def _groups(self, rng: np.random.Generator) -> Groups:
+        if self.shapes:  # split evenly, a shape's batches have two sizes at most
+            drawn = map(rng.permutation, self._members) if self.shuffle else self._members
+            pairs = zip(drawn, self._splits, strict=True)
+            return [batch for own, (kept, n) in pairs for batch in np.array_split(own[:kept], n)]
         attempts = (self._group(rng) for _ in range(_ATTEMPTS if self.shuffle else 0))
         return next((g for g in attempts if len(g) <= self._total), None) or self._group(None)
 

@@ -21,6 +21,7 @@ class EpochSampler(Sampler[list[int]]):
 
     _sizes: np.ndarray  # [k, N]
     _total: int  # batches in an epoch, over all ranks
+    _swaps_ranks = True  # whether a step's batches go to the ranks at random
     _checksum = (-1, 0)  # the epoch that was planned last, and the checksum of its plan
 
     def __init__(self, shuffle: bool, seed: int, rank: int, world_size: int) -> None:
@@ -138,7 +139,8 @@ class EpochSampler(Sampler[list[int]]):
         steps = np.argsort(-costs, kind="stable").reshape(-1, self.world_size)
         if self.shuffle:
             start = 1 if epoch == 0 else 0  # the costliest first: out of memory shows at once
-            steps[start:] = rng.permuted(rng.permutation(steps[start:]), axis=1)
+            shuffled = rng.permutation(steps[start:])
+            steps[start:] = rng.permuted(shuffled, axis=1) if self._swaps_ranks else shuffled
         whole = np.concatenate([indices, counts, steps.ravel()]).astype("<i8")
         self._checksum = epoch, zlib.crc32(whole.tobytes())
         return [groups[index] for index in steps[:, self.rank]]

@@ -137,6 +137,14 @@ def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
 
 
+def has_hooks(modules: list[nn.Module]) -> bool:
+    """They can be added publicly, but not listed."""
+    return bool(nn.modules.module._has_any_global_hook()) or any(
+        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+        for m in modules
+    )
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile`, `masked` or a parallel wrapper."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.devices import send
 from .extent import BatchSize, Extent
 from .table import UnsupportedOperation
+from .tape import TAPE, Column, home
 
 
 class Part(NamedTuple):
     width: int  # in the padded tensor
-    sizes: tuple[int, ...] = ()  # each sample's own, if it is ragged
+    sizes: Any = ()  # each sample's own, if it is ragged: a tuple, or a traced `Column`
     is_batch: bool = False
     is_padded: bool = False  # a part is ragged, but not padded, if its sizes happen to be equal
 
@@ -44,7 +46,7 @@ Axes = Sequence[Axis]
 def axis_of(size: Any) -> Axis:
     """For a size that the model gives."""
     if type(size) is Extent:
-        return (Part(max(size.values), size.values, is_padded=not size.uniform),)
+        return (Part(width_of(size), size.values, is_padded=not size.uniform),)
     return (Part(int(size), is_batch=True),) if type(size) is BatchSize else ()
 
 
@@ -56,7 +58,9 @@ def size_of(axis: Axis) -> Any:
 
 
 def width_of(size: Any) -> Any:
-    return max(size.values) if type(size) is Extent else size
+    if type(size) is not Extent:
+        return size
+    return size.values.widest if type(size.values) is Column else max(size.values)
 
 
 @lru_cache(maxsize=256)
@@ -89,40 +93,56 @@ def positions(axes: Axes, dim: int, index: int = 0) -> Tensor:
     """For each place along `dim`, its position in that dim's part `index`. Shaped to broadcast."""
     widths = [part.width for part in axes[dim]]
     inner, width = math.prod(widths[index + 1 :]), math.prod(widths)
-    steps = torch.arange(width, device="cpu") // inner % widths[index]
+    steps = torch.arange(width, device=home()) // inner % widths[index]
     return steps.view([width if d == dim % len(axes) else 1 for d in range(len(axes))])
 
 
 def per_sample(number: Any, axes: Axes) -> Tensor:
-    """An `Extent` as a tensor on the host, shaped to broadcast. Sizes enter tensors only here."""
+    """An `Extent` as a tensor, shaped to broadcast. Any other number does so as it is."""
+    if type(number) is not Extent:
+        return number
     dim = batch_dim(axes)
     if dim is None:
         raise UnsupportedOperation("needs each sample's size in a tensor that has no batch dim")
     index = [part.is_batch for part in axes[dim]].index(True)
     if len(number.values) != axes[dim][index].width:
         raise UnsupportedOperation(f"combines the sizes {number!r} with another batch")
-    dtype = torch.float64 if isinstance(number, float) else None
-    values = torch.tensor(number.values, dtype=dtype, device="cpu")
+    values = _as_tensor(number)
     values = values if len(axes[dim]) == 1 else values[positions(axes, dim, index)]
     return values.view([-1 if d == dim else 1 for d in range(len(axes))])
+
+
+def batch_total(count: Any) -> Any:
+    """The real positions of all samples, from a `count` that has B in it, as `numel()` has."""
+    is_traced = type(count.values) is Column
+    return (_as_tensor(count).sum() if is_traced else sum(count.values)) // len(count.values)
+
+
+def _as_tensor(number: Any) -> Tensor:
+    """[B]. Sizes enter tensors only here."""
+    if type(number.values) is Column:
+        return number.values.tensor
+    dtype = torch.float64 if isinstance(number, float) else None
+    return torch.tensor(number.values, dtype=dtype, device=home())
 
 
 def real_mask(
     axes: Axes,
     dims: Iterable[int] | None = None,
-    device: Any = "cpu",
+    device: Any = None,
     dtype: torch.dtype = torch.bool,
 ) -> Tensor:
     """1 where `dims` hold no padding, shaped to broadcast. Don't write to it."""
     chosen = range(len(axes)) if dims is None else tuple(dims)
-    return _real_mask(tuple(axes), chosen, device, dtype, torch.is_inference_mode_enabled())
+    era = torch.is_inference_mode_enabled(), TAPE.get()  # a mask from one is no use in another
+    return _real_mask(tuple(axes), chosen, device or home(), dtype, era)
 
 
 @lru_cache(maxsize=64)  # a net has few shapes, and many layers with each
-def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, inference: bool) -> Tensor:
-    mask = torch.ones([1] * len(axes), dtype=torch.bool, device="cpu")
+def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, era: Any) -> Tensor:
+    mask = torch.ones([1] * len(axes), dtype=torch.bool, device=home())
     for dim in dims:
         for index, part in enumerate(axes[dim]):
             if part.is_padded:
                 mask = mask & (positions(axes, dim, index) < per_sample(part.size, axes))
-    return mask.to(device, dtype)
+    return send(mask, device, dtype)

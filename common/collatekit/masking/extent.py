@@ -4,12 +4,14 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
 
 from .._core.torch_private import function_mode_is_on
 from .table import UnsupportedOperation
+from .tape import Column
 
 _SCALARS = {int, float, bool, str, type(None)}
 
@@ -20,33 +22,43 @@ class _SymbolicInt(int, torch.SymInt): ...  # type: ignore[misc]
 class Extent:
     """It says that it is a number, but is none, so the padded size can't slip into torch unseen."""
 
-    __slots__ = ("counts_batch", "origin", "uniform", "values")
+    __slots__ = ("counts_batch", "origin", "values")
 
-    def __init__(self, values: Iterable[Any], origin: Any = (), counts_batch: bool = False) -> None:
-        self.values, self.origin = tuple(values), origin  # the merged axis that it was read from
+    def __init__(self, values: Any, origin: Any = (), counts_batch: bool = False) -> None:
+        self.values: Any = values if type(values) is Column else tuple(values)
+        self.origin = origin  # the merged axis that it was read from
         self.counts_batch = counts_batch or bool(origin)  # as B * L does
-        self.uniform = len(set(self.values)) == 1
+
+    @property
+    def examples(self) -> tuple[Any, ...]:
+        """To tell the type, and for messages."""
+        return self.values.probes if type(self.values) is Column else self.values
+
+    @property
+    def uniform(self) -> bool:
+        return self.values.uniform if type(self.values) is Column else len(set(self.values)) == 1
 
     def map(self, function: Callable[[Any], Any]) -> "Extent":
-        return Extent(map(function, self.values))
+        return each(function, self)
 
     def single(self) -> Any:
         """The number that all samples share. Python code can't go two ways at once."""
-        if not self.uniform:
+        first = self.examples[0]
+        if not (self.values.is_always(first) if type(self.values) is Column else self.uniform):
             raise UnsupportedOperation(
                 f"needs one number from a tensor's shape, and the samples give {self!r}"
             )
-        return self.values[0]
+        return first
 
     # Torch's parser takes an object with __torch_function__ for a whole argument, and so rejects
     # zeros(L, D). It does know symbolic ints. So while a mode is there to catch the call, this
     # poses as one. With no mode, as in a gradient hook, it has to speak up itself.
     def is_symbolic(self) -> bool:
-        return type(self.values[0]) is int and function_mode_is_on()
+        return type(self.examples[0]) is int and function_mode_is_on()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # which isinstance(size, int) also asks for
-        return _SymbolicInt if self.is_symbolic() else type(self.values[0])
+        return _SymbolicInt if self.is_symbolic() else type(self.examples[0])
 
     @property
     def node(self) -> Any:  # what torch would compute with
@@ -59,7 +71,8 @@ class Extent:
         return bool(self.map(bool).single())
 
     def __index__(self) -> int:
-        operator.index(self.values[0])  # torch tries this on any argument, so a float is no refusal
+        # Torch tries this on any argument, so a float is no refusal.
+        operator.index(self.examples[0])
         return operator.index(self.single())
 
     def __int__(self) -> int:
@@ -74,7 +87,20 @@ class Extent:
         return hash(self.single())
 
     def __repr__(self) -> str:
-        return f"Extent{list(self.values[:8])}{'...' * (len(self.values) > 8)}"
+        return f"Extent{list(self.examples[:8])}{'...' * (len(self.examples) > 8)}"
+
+
+def each(function: Callable[..., Any], *numbers: Any) -> Any:
+    """`function` of each sample's own `numbers`. All arithmetic on sizes goes through here."""
+    columns = [n.values for n in numbers if type(n) is Extent]
+    if not columns:
+        return function(*numbers)
+    if len(set(map(len, columns))) > 1:
+        raise UnsupportedOperation(f"needs one batch, and gets {' and '.join(map(repr, numbers))}")
+    if all(type(column) is Column for column in columns):
+        operands = [n.values if type(n) is Extent else n for n in numbers]
+        return Extent(columns[0].tape.record(function, operands))
+    return Extent(map(function, *(n.values if type(n) is Extent else repeat(n) for n in numbers)))
 
 
 def _counts_batch(size: Any) -> bool:
@@ -87,11 +113,9 @@ def _binary(
     def method(self: Extent, other: Any) -> Any:
         if not isinstance(other, Extent | numbers.Real):
             return NotImplemented
-        others = other.values if type(other) is Extent else [other] * len(self.values)
-        if len(others) != len(self.values):
-            raise UnsupportedOperation(f"needs one batch, and gets {self!r} and {other!r}")
-        counts_batch = is_product and any(map(_counts_batch, (self, other)))
-        return Extent(map(function, self.values, others), counts_batch=counts_batch)
+        result = each(function, self, other)
+        result.counts_batch = is_product and any(map(_counts_batch, (self, other)))
+        return result
 
     return method
 
@@ -142,7 +166,10 @@ class Shape(tuple[Any, ...]):
 
 
 def for_all(condition: Any) -> bool:
-    return all(condition.values) if type(condition) is Extent else bool(condition)
+    if type(condition) is not Extent:
+        return bool(condition)
+    values = condition.values
+    return values.is_always(True) if type(values) is Column else all(values)
 
 
 def varies(size: Any) -> bool:

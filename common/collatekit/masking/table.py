@@ -31,6 +31,26 @@ class UnsupportedOperation(RuntimeError):
         REFUSALS.get([]).append(self)
 
 
+def refusing(function: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """Call it, and raise a refusal that it caught, or that it wrapped in an error of its own."""
+    refusals: list[UnsupportedOperation] = []
+    token = REFUSALS.set(refusals)
+    try:
+        output = function(*args, **kwargs)
+    except Exception as error:
+        if isinstance(error, TypeError) and "Extent" in str(error):
+            raise UnsupportedOperation(
+                f"a size read from a padded dim is used as one number ({error})"
+            ).with_traceback(error.__traceback__) from error
+        if isinstance(error, UnsupportedOperation) or not refusals:
+            raise
+    finally:
+        REFUSALS.reset(token)
+    if refusals:
+        raise refusals[0]
+    return output
+
+
 def named(*entries: str | Func) -> list[Func]:
     """Every form that torch has of each name, separated by spaces: function, method, property."""
     spaces = (torch, Tensor, F, torch.special, torch.linalg)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.devices import send
 from .axes import Axes, Axis, axis_of, has_batch, is_padded, real_mask, replaced, size_of
 from .extent import Shape
 from .table import UnsupportedOperation
@@ -107,22 +108,22 @@ def real_places(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @lru_cache(maxsize=32)
 def _real_places(axes: Axes, shape: Sequence[int], device: Any, inference: bool) -> Tensor:
-    return real_mask(axes).expand(*shape).flatten().nonzero()[:, 0].to(device)
+    return send(real_mask(axes).expand(*shape).flatten().nonzero()[:, 0], device)
 
 
 def take(x: Tensor, dim: int, places: Tensor, axis: Axis) -> Tensor:
     """Each sample's own `places` along `dim`, which then is `axis`. They broadcast against `x`."""
     shape = [places.shape[d] if d == dim else n for d, n in enumerate(x.shape)]
-    index = places.clamp(0, x.shape[dim] - 1).to(x.device).expand(shape)
+    index = send(places.clamp(0, x.shape[dim] - 1), x.device).expand(shape)
     return tag(x.gather(dim, index), replaced(axes_of(x), [dim], axis))
 
 
 def regrouped(x: Tensor, dim: int, axis: Axis, real: Tensor | None = None) -> Tensor:
     """`x` with the `real` positions along `dim` moved, in order, to where `axis` has its own."""
+    if real is None and not is_padded(axis, axes_of(x)[dim]):
+        return tag(x.view_as(x), replaced(axes_of(x), [dim], axis))
     real = real_mask(axes_of(x), [dim]) if real is None else real
     real = real.expand([n if d == dim else -1 for d, n in enumerate(x.shape)])
-    if not is_padded(axis) and real.all():
-        return tag(x.view_as(x), replaced(axes_of(x), [dim], axis))
     sources = (~real).argsort(dim=dim, stable=True)
     if is_padded(axis):
         wanted = real_mask(replaced(axes_of(x), [dim], axis), [dim])

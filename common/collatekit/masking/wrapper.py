@@ -3,36 +3,37 @@
 import difflib
 import json
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._core import torch_private
-from .._core.records import leaves, mapped
-from ..batch import map_tensors
+from .._core.records import leaves
 from ..containers import Padded
-from ..rules import Pad
 from .alone import Call, Samples, intercepted, on_trial, run_alone
-from .axes import axis_of, batch_dim, is_ragged, size_of
-from .dispatch import EscapeGuard, RouteSizes, untracked
-from .extent import BatchSize, Extent
-from .samples import sample_count, with_batch
-from .table import REFUSALS, Func, UnsupportedOperation
-from .tensor import Apart, Ragged, axes_of, filled, in_order, tag
-from .views import check_fresh
+from .boundary import enter, leave
+from .compiling import Compiler
+from .dispatch import EscapeGuard, RouteSizes
+from .table import Func, UnsupportedOperation, refusing
 
 Alone = str | type[nn.Module]
 
 
-def masked(model: nn.Module, *, alone: Alone | Iterable[Alone] = ()) -> nn.Module:
+def masked(
+    model: nn.Module,
+    *,
+    alone: Alone | Iterable[Alone] = (),
+    compile: bool | Mapping[str, Any] = False,
+) -> nn.Module:
     """Make a model take `Padded` batches, and give each sample what it gives alone.
 
     The result shares the model's parameters, under the same names. What it can't make exact
     raises `UnsupportedOperation`. The submodules that `alone` names, by name or by class, run one
-    sample at a time; "" is the whole model.
+    sample at a time; "" is the whole model. `compile` is True, or options for `torch.compile`: the
+    model and its masks are then compiled, once for each padded shape and mode.
 
     >>> net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     >>> images = [torch.rand(3, 5, 9), torch.rand(3, 12, 4)]
@@ -41,16 +42,21 @@ def masked(model: nn.Module, *, alone: Alone | Iterable[Alone] = ()) -> nn.Modul
     True
     """
     alone = [alone] if isinstance(alone, str | type) else list(alone)
+    options = compile if isinstance(compile, Mapping) else {} if compile else None
     if isinstance(model, Masked):
-        return masked(model._wrapped, alone=[*model._alone, *alone]) if alone else model
+        if options is None and not alone:
+            return model
+        compile = model._compiler.options if model._compiler and options is None else compile
+        return masked(model._wrapped, alone=[*model._alone, *alone], compile=compile)
     for name, module in model.named_modules():
         if torch_private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedOperation(
                 f"{_describe(name, module)} is compiled or scripted, which hides its operations.\n"
-                "Fix: pass the plain Python module to masked()."
+                "Fix: pass the plain Python module, as masked(model, compile=True) or without."
             )
     wrapper = Masked(model)
     wrapper._alone = tuple(dict.fromkeys(n for entry in alone for n in _names(model, entry)))
+    wrapper._compiler = None if options is None else Compiler(options)
     return wrapper
 
 
@@ -72,6 +78,7 @@ def _names(model: nn.Module, entry: Alone) -> list[str]:
 
 class Masked(torch_private.Alias):
     _alone: tuple[str, ...] = ()
+    _compiler: Compiler | None = None
 
     @property
     def training(self) -> bool:
@@ -93,15 +100,23 @@ class Masked(torch_private.Alias):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if Padded not in map(type, leaves((args, kwargs))):
             return self._wrapped(*args, **kwargs)
-        modules = {name: self._wrapped.get_submodule(name) for name in self._alone}
-        call = _enter((args, kwargs))
+        if self._compiler:
+            return self._compiler(self._wrapped, (args, kwargs), self._run_all, self._uncompiled)
+        return self._uncompiled((args, kwargs))
+
+    def _uncompiled(self, call: Call) -> Any:
+        tracked = enter(call)
         try:
-            with intercepted(modules, self._run_alone):
-                return _leave(_refusing(self._run, call))
+            return leave(refusing(self._run_all, tracked))
         except UnsupportedOperation as error:
             reason = f"Python code {error}" if str(error).startswith("needs") else error
-            place, fix = self._innermost_module(error), self._fix(args, kwargs)
+            place, fix = self._innermost_module(error), self._fix(*call)
             raise UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}") from error
+
+    def _run_all(self, call: Call) -> Any:
+        modules = {name: self._wrapped.get_submodule(name) for name in self._alone}
+        with intercepted(modules, self._run_alone):
+            return self._run(call)
 
     def _run(self, call: Call) -> Any:
         with EscapeGuard(), RouteSizes():
@@ -117,17 +132,17 @@ class Masked(torch_private.Alias):
         needed = list(self._alone)
 
         def attempt(name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
-            leave = (lambda output: output) if name else _leave
+            finish = (lambda output: output) if name else leave
             if name not in needed:
                 with suppress(UnsupportedOperation):
-                    return leave(_refusing(forward, *args, **kwargs))
-            output = leave(self._run_alone(name, forward, *args, **kwargs))
+                    return finish(refusing(forward, *args, **kwargs))
+            output = finish(self._run_alone(name, forward, *args, **kwargs))
             needed[:] = [n for n in needed if name and not f"{n}.".startswith(f"{name}.")] + [name]
             return output
 
         try:
             with on_trial(self._wrapped), intercepted(dict(self._wrapped.named_modules()), attempt):
-                self._run(_enter((args, kwargs)))
+                self._run(enter((args, kwargs)))
         except Exception as error:  # whatever it is, the first refusal is what matters
             return (
                 "rewrite that step, or add a handler with collatekit.masking.handles. "
@@ -147,75 +162,3 @@ class Masked(torch_private.Alias):
 
 def _describe(name: str, module: object) -> str:
     return f'module "{name}" ({type(module).__name__})' if name else type(module).__name__
-
-
-def _refusing(function: Func, /, *args: Any, **kwargs: Any) -> Any:
-    """Call it, and raise a refusal that it caught, or that it wrapped in an error of its own."""
-    refusals: list[UnsupportedOperation] = []
-    token = REFUSALS.set(refusals)
-    try:
-        output = function(*args, **kwargs)
-    except Exception as error:
-        if isinstance(error, TypeError) and "Extent" in str(error):
-            raise UnsupportedOperation(
-                f"a size read from a padded dim is used as one number ({error})"
-            ).with_traceback(error.__traceback__) from error
-        if isinstance(error, UnsupportedOperation) or not refusals:
-            raise
-    finally:
-        REFUSALS.reset(token)
-    if refusals:
-        raise refusals[0]
-    return output
-
-
-def _enter(call: Call) -> Call:
-    def enter(value: Any) -> Any:
-        if Padded not in map(type, leaves(value)):
-            return value  # itself, since the model may write to it
-        return mapped(value, lambda x: _tracked(x) if type(x) is Padded else x)
-
-    with untracked():
-        return tuple(map(enter, call[0])), {name: enter(value) for name, value in call[1].items()}
-
-
-def _tracked(value: Padded) -> Tensor:
-    batch = value if value.side == "right" else Pad(dims=value.dims)(value.unbind())
-    data = batch.data.masked_fill(~batch.broadcast_mask, 0)  # the padding may hold NaN
-    axes = [axis_of(BatchSize(len(data))), *axes_of(data)[1:]]
-    for dim, sizes in zip(batch._axes, batch.sizes.T.tolist(), strict=True):
-        if 0 in sizes:
-            raise UnsupportedOperation(
-                f"sample {sizes.index(0)} is empty.\nFix: leave it out of the batch."
-            )
-        if data.shape[dim] > max(sizes):
-            data = data.narrow(dim, 0, max(sizes)).contiguous()
-        axes[dim] = axis_of(Extent(sizes))
-    return tag(data, axes)
-
-
-def _leave(output: Any) -> Any:
-    with untracked():
-        return map_tensors(output, to_padded)
-
-
-def to_padded(x: Any) -> Any:
-    """A `Ragged` as a batch-first `Padded` with zeros in its padding. Call it in `untracked()`."""
-    if not isinstance(x, Ragged):
-        return x
-    check_fresh(x)
-    if (dim := batch_dim(x.axes)) is None and (isinstance(x, Apart) or is_ragged(*x.axes)):
-        count = sample_count([x])
-        rows = [d for d, n in enumerate(x.shape) if n in (1, count) and not x.axes[d]]
-        if not rows:
-            raise UnsupportedOperation("an output varies by sample, but has no batch dim")
-        x = with_batch(x, dim := rows[0], axis_of(BatchSize(count)))
-    if dim is None or not is_ragged(*x.axes):
-        return x.view_as(x)
-    if len(x.axes[dim]) > 1:
-        raise UnsupportedOperation("a ragged output has the batch merged with another dim")
-    x = in_order(x, set(range(x.dim())) - {dim})
-    data, axes = filled(x, 0).movedim(dim, 0), [axis for d, axis in enumerate(x.axes) if d != dim]
-    dims = tuple(d - len(axes) for d, axis in enumerate(axes) if axis)
-    sizes = torch.tensor([size_of(axes[d]).values for d in dims], device="cpu").T.contiguous()
-    return Padded(data, sizes, dims)

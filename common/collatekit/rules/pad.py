@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from .._core.columns import Flat
 from .._core.convert import flatten, from_flat
 from .._core.dtypes import check_pad_value
 from .._core.errors import Place
+from .._core.fitting import Shapes, as_shapes, cheapest
 from .._core.limits import check_padded_size
 from .._core.shapes import align
 from ..containers import Padded
@@ -28,6 +29,7 @@ _DTYPE = operator.attrgetter("dtype")
 class Pad(Rule[Padded]):
     """Pad the sample dims `dims` with `value`, up to the batch's largest or a fixed `size`.
 
+    With `shapes`, it pads to the cheapest of those that holds the batch.
     `permute` reorders each sample's dims first, as to bring channels to the front.
 
     >>> batch = Pad(value=-100)([[5, 6, 7], [8]])
@@ -43,6 +45,7 @@ class Pad(Rule[Padded]):
     size: int | Sequence[int] | None = None
     permute: Sequence[int] | None = None
     dtype: torch.dtype | None = None
+    shapes: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         if hasattr(self.value, "item"):  # a NumPy or torch scalar
@@ -57,6 +60,9 @@ class Pad(Rule[Padded]):
             sizes = integers(self, "size", len(dims), minimum=0)
             divisible = not any(map(operator.mod, sizes, multiples))
             require(divisible, self, "size", f"a multiple of {self.multiple_of}")
+        if self.shapes is not None:
+            require(self.size is None, self, "size", "None when shapes are given")
+            object.__setattr__(self, "shapes", as_shapes(self.shapes, len(dims)))
         if self.permute is not None:
             order = integers(self, "permute")
             require(sorted(order) == list(range(len(order))), self, "permute", "like (2, 0, 1)")
@@ -143,6 +149,10 @@ class Pad(Rule[Padded]):
         """The batch's shape, for `sizes` [B, len(dims)] and the other dims of `like`."""
         if self.size is None:
             widths = list(map(max, sizes.T.tolist()))
+            if shapes := cast(Shapes, self.shapes):
+                cheapest(shapes, sizes.T, place.name, place.path)
+                [chosen] = cheapest(shapes, np.array([widths]).T, lambda _: "the batch", place.path)
+                widths = list(shapes[chosen])
             if self.multiple_of != 1:
                 steps = spread(self.multiple_of, len(dims))
                 widths = [-(-n // m) * m for n, m in zip(widths, steps, strict=True)]

@@ -10,11 +10,11 @@ from torch import Tensor, fft
 from ..axes import Axes, axis_of, is_padded, per_sample, positions, real_mask, replaced, size_of
 from ..dispatch import apply
 from ..extent import Extent, find, substitute, varies
-from ..samples import call_each, join, with_leading_batch
+from ..samples import call_each, join
 from ..table import Func, UnsupportedOperation, name_of, named, rule
 from ..tensor import axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
 from .layout import listed
-from .reductions import dims_in, reduction
+from .reductions import dims_in
 
 
 def along(
@@ -97,47 +97,6 @@ def flip(func: Func, input: Tensor, *arguments: Any, dims: Any = None) -> Tensor
         else:
             input = tag(x.flip(dim), axes)
     return input
-
-
-@rule(F.pad)
-def pad(
-    func: Func, input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None
-) -> Tensor:
-    amounts = {input.dim() - 1 - i // 2: pad[i : i + 2] for i in range(0, len(pad), 2)}
-    dims = [dim for dim, pair in amounts.items() if find(pair, Extent) or any(pair)]
-    # Mirroring, cutting, and amounts that vary all start from each sample's own edge.
-    if mode != "constant" or find(pad, Extent) or min(pad, default=0) < 0 or abs(value or 0) > 1e4:
-        return along(func, dims, (input, pad, mode, value), {})
-    x = in_order(input, dims)
-    axes = list(axes_of(x))
-    for dim in dims:
-        axes[dim] = axis_of(shape_of(x)[dim] + sum(amounts[dim]))
-    x = filled(x, value or 0, [dim for dim in dims if amounts[dim][1]])
-    return tag(func(x, pad, mode, value), axes)
-
-
-@rule(" ".join(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)))
-def adaptive_pool(func: Func, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    dims = dims_of(input, range(-int(name_of(func)[-2]), 0))
-    sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * len(dims)
-    if "avg" in name_of(func) and all(type(n) is int and n == 1 for n in sizes):
-        return reduction(torch.mean, input, dims, keepdim=True)
-    return _resample(func, input, dims, output_size, (), {})
-
-
-@rule(F.interpolate)
-def interpolate(func: Func, input: Tensor, size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    return _resample(func, input, range(2, input.dim()), size, args, kwargs)
-
-
-def _resample(func: Func, x: Tensor, dims: Any, size: Any, args: Any, kwargs: Any) -> Tensor:
-    sizes = size if isinstance(size, tuple | list) else [size] * len(dims)
-    for extent in find(sizes, Extent)[:1]:
-        x = with_leading_batch(x, len(extent.values))
-    like = list(axes_of(x))
-    for dim, n in zip(dims, sizes, strict=False):
-        like[dim] = like[dim] if n is None else axis_of(n) if type(n) is Extent else ()
-    return along(func, dims, (x, size, *args), kwargs, like)
 
 
 @rule(torch.stft, Tensor.stft)

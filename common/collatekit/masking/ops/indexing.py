@@ -1,5 +1,6 @@
 """Slices and other choices of positions."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..axes import (
     replaced,
 )
 from ..dispatch import apply
-from ..extent import Extent, find, for_all
+from ..extent import Extent, each, find, for_all
 from ..lining import broadcast, from_right, line_up
 from ..samples import call_each, join, with_batch
 from ..table import Func, UnsupportedOperation, rule
@@ -65,13 +66,11 @@ def _one_per_dim(x: Tensor, index: Any) -> list[Any]:
 def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
     x, before = in_order(x, [dim]), (slice(None),) * dim
     numbers = [shape_of(x)[dim], entry.start, entry.stop, entry.step]
-    if not (extents := find(numbers, Extent)):
+    if not find(numbers, Extent):
         return tag(x[(*before, entry)], axes_of(x))
-    count = len(extents[0].values)
-    columns = [n.values if type(n) is Extent else [n] * count for n in numbers]
-    ranges = [range(n)[slice(*bounds)] for n, *bounds in zip(*columns, strict=True)]
-    start, sizes = Extent(r.start for r in ranges), Extent(map(len, ranges))
-    step, axis = Extent(r.step for r in ranges).single(), axis_of(sizes)
+    start = each(lambda n, *bounds: range(n)[slice(*bounds)].start, *numbers)
+    sizes = each(lambda n, *bounds: len(range(n)[slice(*bounds)]), *numbers)
+    step, axis = 1 if entry.step is None else operator.index(entry.step), axis_of(sizes)
     axes = replaced(axes_of(x), [dim], axis)
     if not start.uniform:
         places = per_sample(start, axes) + positions(axes, dim) * step

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..axes import is_padded, per_sample, real_mask
+from ..._core.devices import send
+from ..axes import batch_total, is_padded, per_sample, real_mask
 from ..table import Func, UnsupportedOperation, rule
+from ..tape import is_tracing
 from ..tensor import axes_of, dims_of, real_places, shape_of, tag, without
 from .along import along
 
@@ -29,6 +31,8 @@ def batch_norm(
     settings = running_mean, running_var, weight, bias, training, momentum, eps
     if not (training and is_padded(*axes)):
         return tag(func(input, *settings), axes)
+    if is_tracing():  # a graph can't hold a list whose length changes
+        return tag(_by_masked_sums(input, *settings[:4], momentum, eps), axes)
     # Torch's own BatchNorm on a list of the real pixels, so the running statistics are right too.
     pixels = input.movedim(1, -1)  # [B, H, W, C]
     real = real_places(input, [0, *range(2, input.dim())])
@@ -39,6 +43,30 @@ def batch_norm(
     # Back in the input's memory layout, and no view: an in-place ReLU on one slows autograd down.
     layout = torch.contiguous_format if input.is_contiguous() else torch.preserve_format
     return tag(result.clone(memory_format=layout), axes)
+
+
+def _by_masked_sums(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """BatchNorm in training, in a form that the compiler fuses. Uncompiled, it is slower."""
+    positions = shape_of(input).numel() // input.shape[1]
+    positions.values.require(lambda count: count > 1)  # as torch does
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    real, dims = real_mask(axes_of(input), device=x.device), (0, *range(2, x.dim()))
+    count = batch_total(positions).to(x.dtype)
+    mean = x.where(real, 0).sum(dims, keepdim=True) / count
+    centred = (x - mean).where(real, 0)
+    variance = centred.square().sum(dims, keepdim=True) / count
+    for running, current in [(running_mean, mean), (running_var, variance * count / (count - 1))]:
+        if running is not None:
+            running.lerp_(current.detach().flatten().to(running.dtype), momentum)
+    return _affine(centred * (variance + eps).rsqrt(), weight, bias).to(input.dtype)
 
 
 @rule(F.group_norm)
@@ -57,14 +85,18 @@ def group_norm(
     mask = real_mask(axes, dims, x.device, x.dtype).unsqueeze(1)
     grouped = x.unflatten(1, (num_groups, -1))  # [B, G, C / G, H, W]
     within = tuple(range(2, grouped.dim()))
-    count = per_sample(shape_of(input)[1:].numel() // num_groups, [*axes, ()]).to(x)
+    count = per_sample(shape_of(input)[1:].numel() // num_groups, [*axes, ()])
+    count = send(count, x.device, x.dtype)
     centred = (grouped - (grouped * mask).sum(within, keepdim=True) / count) * mask
     variance = centred.square().sum(within, keepdim=True) / count
     result = (centred * (variance + eps).rsqrt()).flatten(1, 2)
+    return tag(_affine(result, weight, bias).to(input.dtype), axes)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     channel = [-1] + [1] * (x.dim() - 2)
-    result = result if weight is None else result * weight.view(channel)
-    result = result if bias is None else result + bias.view(channel)
-    return tag(result.to(input.dtype), axes)
+    x = x if weight is None else x * weight.view(channel)
+    return x if bias is None else x + bias.view(channel)
 
 
 @rule(F.instance_norm)

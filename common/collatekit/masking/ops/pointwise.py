@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..axes import Axes, has_batch, is_padded, is_ragged, per_sample, real_mask
+from ..._core.devices import send
+from ..axes import Axes, batch_total, has_batch, is_padded, is_ragged, per_sample, real_mask
 from ..extent import Extent, substitute
 from ..lining import broadcast
 from ..samples import call_each, join
@@ -101,12 +102,16 @@ def _is_dirty(func: Func, values: list[Any]) -> bool:
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
     """A size used as a number, as in `x.sum((2, 3)) / (h * w)`, becomes one number per sample."""
     if number.counts_batch:  # as in loss.sum() / loss.numel(): the real positions of all samples
-        return sum(number.values) // len(number.values)
-    if number.uniform or func not in _TAKE_TENSORS:
-        return number.single()
-    dtype = torch.result_type(other, number.values[0])
+        own = batch_total(number)
+    elif number.uniform or func not in _TAKE_TENSORS:
+        own = number.single()
+    else:
+        own = per_sample(number, axes)
+    if not isinstance(own, Tensor):
+        return own
+    dtype = torch.result_type(other, number.examples[0])
     dtype = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
-    return per_sample(number, axes).to(dtype).to(other.device)
+    return send(own, other.device, dtype)
 
 
 @rule("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor", several=True)

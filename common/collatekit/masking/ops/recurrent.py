@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from ..._core.devices import send
 from ..axes import is_padded, real_mask
 from ..extent import substitute
 from ..lining import line_up
@@ -32,10 +33,13 @@ def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor
         lengths = real_mask(axes, [time]).sum(time).flatten()
         if not lengths.all():
             raise UnsupportedOperation(f"gets nothing from sample {int(lengths.argmin())}")
-        packed = pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
-        state = substitute(state, Tensor, lambda s: s.index_select(1, packed.sorted_indices))
+        # Sorted here, since torch's own sorting would read the order back from the device.
+        lengths, order = lengths.sort(descending=True)
+        order, back = send(torch.stack([order, order.argsort()]), x.device)
+        packed = pack_padded_sequence(x.index_select(1 - time, order), lengths, batch_first)
+        state = substitute(state, Tensor, lambda s: s.index_select(1, order))
         data, *last = func(packed.data, packed.batch_sizes, state, *settings)
-        packed = PackedSequence(data, *packed[1:])
+        packed = PackedSequence(data, packed.batch_sizes)
         output, _ = pad_packed_sequence(packed, batch_first, total_length=x.shape[time])
-        last = [s.index_select(1, packed.unsorted_indices) for s in last]
+        output, last = output.index_select(1 - time, back), [s.index_select(1, back) for s in last]
     return tag(output, axes), *tag(last, [(), found["rows"], ()])

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..axes import Axis, has_batch, is_padded, is_ragged, per_sample, replaced
+from ..._core.devices import send
+from ..axes import Axis, batch_total, has_batch, is_padded, is_ragged, per_sample, replaced
 from ..samples import call_each, join
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tensor import axes_of, filled, harmless, real_places, shape_of, tag, zeroed
@@ -50,10 +51,8 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     order = kwargs.get("p", kwargs.get("ord", args[0] if args else None))
     if not is_padded(*gone):
         result = func(x, *args, **kwargs)
-    elif has_batch(*gone):  # as in any batch, but over real positions
-        if gives_places:
-            raise UnsupportedOperation("gives a position in the padded batch")
-        result = func(_real_rows(x, dims), *args, **kwargs)
+    elif has_batch(*gone) and gives_places:
+        raise UnsupportedOperation("gives a position in the padded batch")
     elif (
         name in _NEUTRAL
         and not (gives_places and sum(map(len, gone)) > 1)
@@ -64,9 +63,12 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = func(full, *args, **kwargs)
         if name == "mean":
             real, padded = (math.prod(s[d] for d in dims) for s in (shape_of(x), x.shape))
-            share = per_sample(real / padded, remaining(result))
-            wide = torch.promote_types(result.dtype, torch.float32)
-            result = (result / share.to(wide).to(x.device)).to(result.dtype)
+            real = batch_total(real) if has_batch(*gone) else per_sample(real, remaining(result))
+            if isinstance(real, Tensor):
+                real = send(real, x.device, torch.promote_types(result.dtype, torch.float32))
+            result = (result / (real / padded)).to(result.dtype)
+    elif has_batch(*gone):  # as in any batch, but over real positions
+        result = func(_real_rows(x, dims), *args, **kwargs)
     else:
         results = call_each(func, (input, *args), kwargs)
         return join(results, remaining(results[0]))

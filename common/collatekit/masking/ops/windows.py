@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.devices import send
 from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, replaced
-from ..extent import Extent, for_all
+from ..extent import Extent, each, for_all
 from ..table import Func, UnsupportedOperation, name_of, rule
+from ..tape import is_tracing
 from ..tensor import axes_of, dims_of, filled, in_order, shape_of, tag, zeroed
 from ..views import note_cut
 from .layout import flatten
@@ -81,7 +83,9 @@ def max_pool(
     axes = _slide(x, _output_size, dims, *settings)
     if not (ceil_mode or _any(padding)):
         return tag(func(x, *settings), axes)
-    pooled = tag(func(filled(x, -torch.inf, dims), *settings), axes)
+    # Compiled, the backward pass fails on a window that holds only -inf.
+    lowest = torch.finfo(x.dtype).min if is_tracing() else -torch.inf
+    pooled = tag(func(filled(x, lowest, dims), *settings), axes)
     return filled(pooled, 1, dims)  # no -inf may stay behind
 
 
@@ -117,7 +121,7 @@ def average_pool(
             ((start + kernel).clamp(max=size + pad * count_include_pad) - first).clamp(min=1)
             for size in (x.shape[dim], per_sample(shape_of(input)[dim], axes))
         )
-        pooled = pooled * (padded.double() / real).to(pooled.dtype).to(x.device)
+        pooled = pooled * send(padded.double() / real, x.device, pooled.dtype)
     return tag(pooled, axes)
 
 
@@ -163,13 +167,15 @@ def _slid(before: Axes, dims: Any, output_size: Callable[..., int], settings: An
     for index, dim in enumerate(dims):
         if not before[dim]:
             continue
-        own, values = [int(_per_dim(s, len(dims))[index]) for s in settings], before[dim][0].sizes
-        axes[dim] = axis_of(sizes := Extent(output_size(size, *own) for size in values))
-        if min(sizes.values) < 1:
+        own, size = [int(_per_dim(s, len(dims))[index]) for s in settings], before[dim][0].size
+        after = each(output_size, size, *own)
+        if not for_all(after > 0):
+            least = min(size.examples)
             raise UnsupportedOperation(
-                f"has nothing left of sample {values.index(min(values))}, whose size in dim {dim} "
-                f"is down to {min(values)} here. That sample is too small for this net, alone too"
+                f"has nothing left of sample {size.examples.index(least)}, whose size in dim {dim} "
+                f"is down to {least} here. That sample is too small for this net, alone too"
             )
+        axes[dim] = axis_of(after)
     return tuple(axes)
 
 

@@ -1,0 +1,94 @@
+"""`Padded` to `Ragged` on the way into a model, and back on the way out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.records import leaves, mapped
+from ..batch import map_tensors
+from ..containers import Padded
+from ..rules import Pad
+from .alone import Call
+from .axes import axis_of, batch_dim, is_ragged, real_mask, size_of
+from .dispatch import untracked
+from .extent import BatchSize, Extent
+from .samples import sample_count, with_batch
+from .table import UnsupportedOperation
+from .tensor import Apart, Ragged, axes_of, filled, in_order, tag
+from .views import check_fresh
+
+
+def enter(call: Call) -> Call:
+    def entered(value: Any) -> Any:
+        if Padded not in map(type, leaves(value)):
+            return value  # itself, since the model may write to it
+        return mapped(value, lambda x: _cropped(x) if type(x) is Padded else x)
+
+    with untracked():
+        return tuple(map(entered, call[0])), {name: entered(x) for name, x in call[1].items()}
+
+
+def on_the_right(batch: Padded) -> Padded:
+    """In the same shape, with the padding after each sample."""
+    if batch.side == "right":
+        return batch
+    return Pad(dims=batch.dims, size=batch._extent()[1:])(batch.unbind())
+
+
+def _cropped(value: Padded) -> Tensor:
+    batch = on_the_right(value)
+    data, columns = batch.data, batch.sizes.T.tolist()
+    for dim, sizes in zip(batch._axes, columns, strict=True):
+        if 0 in sizes:
+            raise UnsupportedOperation(
+                f"sample {sizes.index(0)} is empty.\nFix: leave it out of the batch."
+            )
+        data = data.narrow(dim, 0, max(sizes)) if data.shape[dim] > max(sizes) else data
+    return tracked(data, batch._axes, list(map(Extent, columns)))
+
+
+def tracked(data: Tensor, dims: Sequence[int], sizes: Sequence[Extent]) -> Tensor:
+    """A copy of `data` that knows its sizes, and has zeros in its padding, which may hold NaN."""
+    axes = [axis_of(BatchSize(len(data))), *axes_of(data)[1:]]
+    for dim, size in zip(dims, sizes, strict=True):
+        axes[dim] = axis_of(size)
+    return tag(data.masked_fill(~real_mask(axes, dims, data.device), 0), axes)
+
+
+def leave(output: Any) -> Any:
+    with untracked():
+        return map_tensors(output, to_padded)
+
+
+def to_padded(x: Any) -> Any:
+    """A `Ragged` as a batch-first `Padded` with zeros in its padding. Call it in `untracked()`."""
+    data, sizes = batch_first(x)
+    return padded(data, {dim: size.values for dim, size in sizes.items()})
+
+
+def padded(data: Any, sizes: dict[int, Any]) -> Any:
+    if not sizes:
+        return data
+    return Padded(data, torch.tensor([*sizes.values()], device="cpu").T.contiguous(), (*sizes,))
+
+
+def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
+    """The plain tensor, and the sizes in each of its ragged dims, which count from the end."""
+    if not isinstance(x, Ragged):
+        return x, {}
+    check_fresh(x)
+    if (dim := batch_dim(x.axes)) is None and (isinstance(x, Apart) or is_ragged(*x.axes)):
+        count = sample_count([x])
+        rows = [d for d, n in enumerate(x.shape) if n in (1, count) and not x.axes[d]]
+        if not rows:
+            raise UnsupportedOperation("an output varies by sample, but has no batch dim")
+        x = with_batch(x, dim := rows[0], axis_of(BatchSize(count)))
+    if dim is None or not is_ragged(*x.axes):
+        return x.view_as(x), {}
+    if len(x.axes[dim]) > 1:
+        raise UnsupportedOperation("a ragged output has the batch merged with another dim")
+    x = in_order(x, set(range(x.dim())) - {dim})
+    data, axes = filled(x, 0).movedim(dim, 0), [axis for d, axis in enumerate(x.axes) if d != dim]
+    return data, {d - len(axes): size_of(axis) for d, axis in enumerate(axes) if axis}

@@ -1,0 +1,135 @@
+"""Sizes while a model is traced: what is computed from them is recorded, and redone for each batch.
+
+A `Column` stands for one number per sample, in batches that are yet to come. To answer the
+engine's questions, it carries made-up samples. Each answer that the graph relies on is recorded as
+well, and a batch for which one doesn't hold doesn't use the graph.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from itertools import repeat
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._core.devices import send
+from .table import Func, UnsupportedOperation
+
+TAPE: ContextVar["Tape | None"] = ContextVar("tape", default=None)
+DTYPES = (torch.int64, torch.float64)  # of the graph's two inputs that hold sizes
+
+Numbers = tuple[Any, ...]
+Values = dict["Column", Numbers]
+
+
+class Untraceable(UnsupportedOperation):
+    """No one graph can stand for this call, whatever the sizes."""
+
+
+class Column:
+    """`probes` fit the padded shape. `far` are far larger, and tell formulas apart."""
+
+    def __init__(self, tape: "Tape", count: int, probes: Numbers, far: Numbers) -> None:
+        self.tape, self.count, self.probes, self.far = tape, count, probes, far
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, sample: Any) -> NoReturn:
+        raise Untraceable("runs one sample at a time")
+
+    def is_always(self, value: Any) -> bool:
+        """A no needs no check later: it leads to the way that suits any sizes, or to a refusal."""
+        if holds := set(self.probes) == {value}:
+            self.require(lambda number: number == value)
+        return holds
+
+    def require(self, condition: Func) -> None:
+        self.tape.conditions.append((condition, self))
+
+    @cached_property
+    def uniform(self) -> bool:
+        """Not if the probes only happen to agree. But a dim of width 1 has no room for padding."""
+        first = self.probes[0]
+        return (first == 1 or set(self.far) == {first}) and self.is_always(first)
+
+    @cached_property
+    def widest(self) -> Any:
+        widest = max(self.probes)
+        self.require(lambda number: number <= widest)
+        return widest
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        """[B], as a part of one of the graph's inputs."""
+        dtype = DTYPES[isinstance(self.probes[0], float)]
+        start = sum(map(len, self.tape.read[dtype]))
+        self.tape.read[dtype].append(self)
+        return self.tape.stand_ins[dtype].narrow(0, start, self.count)
+
+
+class Tape:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.inputs: list[Column] = []
+        self.steps: list[tuple[Column, Func, Sequence[Any]]] = []
+        self.conditions: list[tuple[Func, Column]] = []
+        self.read: dict[torch.dtype, list[Column]] = {dtype: [] for dtype in DTYPES}
+        # How much the graph will read isn't known yet, and the values don't matter to the tracer.
+        self.stand_ins = {d: torch.ones(1, dtype=d, device=device).expand(2**30) for d in DTYPES}
+        self._known: dict[Any, Column] = {}
+
+    def start(self, count: int, probes: Numbers, far: Numbers) -> Column:
+        """The sizes in one padded dim of an argument."""
+        self.inputs.append(column := self._column(count, probes, far))
+        width = probes[0]
+        column.require(lambda size: 0 < size <= width)
+        return column
+
+    def record(self, function: Func, operands: Sequence[Any]) -> Column:
+        count = next(x.count for x in operands if type(x) is Column)
+        probes = map(function, *(x.probes if type(x) is Column else repeat(x) for x in operands))
+        far = map(function, *(x.far if type(x) is Column else repeat(x) for x in operands))
+        column = self._column(count, tuple(probes), tuple(far))
+        self.steps.append((column, function, operands))
+        return column
+
+    def _column(self, count: int, probes: Numbers, far: Numbers) -> Column:
+        """Formulas that agree on every made-up sample give one column. `replay` checks that."""
+        key = count, type(probes[0]), probes, far
+        return self._known.setdefault(key, Column(self, count, probes, far))
+
+    def replay(self, sizes: Sequence[Numbers]) -> Values | None:
+        """Every column's numbers for a real batch, or None if the graph doesn't hold for it."""
+        values = dict(zip(self.inputs, sizes, strict=True))
+        if [values[column] for column in self.inputs] != list(sizes):
+            return None
+        try:
+            for column, function, operands in self.steps:
+                given = (values[x] if type(x) is Column else repeat(x) for x in operands)
+                numbers = tuple(map(function, *given))
+                if values.setdefault(column, numbers) != numbers:
+                    return None
+            holds = all(all(map(test, values[column])) for test, column in self.conditions)
+        except (ArithmeticError, TypeError, ValueError):  # as from a size that is down to 0
+            return None
+        return values if holds else None
+
+    def tensors(self, values: Values) -> list[Tensor]:
+        """The graph's inputs for the batch that gave these `values`."""
+        numbers = ([n for column in self.read[dtype] for n in values[column]] for dtype in DTYPES)
+        return [
+            send(torch.tensor(own, dtype=dtype, device="cpu"), self.device)
+            for own, dtype in zip(numbers, DTYPES, strict=True)
+        ]
+
+
+def is_tracing() -> bool:
+    return TAPE.get() is not None
+
+
+def home() -> Any:
+    """Where masks and counts are worked out: on the host, or in a graph on its device."""
+    return tape.device if (tape := TAPE.get()) else "cpu"

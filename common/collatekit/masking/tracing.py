@@ -1,0 +1,123 @@
+"""Run the engine once under a tracer, for a graph that takes the real sizes as an input."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.records import mapped
+from ..containers import Padded
+from .alone import Call
+from .boundary import batch_first, tracked
+from .dispatch import untracked
+from .extent import Extent
+from .state import CONSTANT, State
+from .table import Func, UnsupportedOperation, refusing
+from .tape import DTYPES, TAPE, Column, Numbers, Tape, Untraceable
+from .watching import watched
+
+Samples = list[tuple[Numbers, Numbers]]  # for each padded dim, a `Column`'s probes and far sizes
+
+
+@dataclass
+class Graph:
+    """`function` takes the tape's tensors and then the state's, and gives the output's tensors."""
+
+    function: Func
+    tape: Tape
+    output: Any  # with a `Slot` for each tensor
+    objects: list[Any]
+
+
+class Slot:
+    def __init__(self, index: int, sizes: dict[int, Column]) -> None:
+        self.index, self.sizes = index, sizes
+
+
+def trace(run: Func, model: nn.Module, call: Call, state: State) -> Graph:
+    """The most general graph of `run(call)` that holds for this batch."""
+    failure = UnsupportedOperation("it goes another way for each batch's sizes")
+    for samples in _made_up_samples(state):
+        try:
+            graph = _trace(run, model, call, state, samples)
+        except Untraceable:
+            raise
+        except Exception as error:  # the model may not take those sizes
+            failure = UnsupportedOperation(f"with sizes up to the padded one, {error}")
+            continue
+        if graph.tape.replay(state.sizes()) is not None:
+            return graph
+    raise failure
+
+
+def _made_up_samples(state: State) -> Iterator[Samples]:
+    """Any sizes, then multiples of a stride, then the batch's own. The first fills the shape.
+
+    Each kind comes with arguments that are unrelated, and with the same sizes where the batch has
+    that, as an image and its labels do.
+    """
+    widths = [width for batch in state.batches for width in batch._extent()[1:]]
+    real, tied = state.sizes(), []
+    for batch in state.batches:
+        own = batch.sizes.T.tolist()
+        tied += [repr((sizes, own[:dim].count(sizes))) for dim, sizes in enumerate(own)]
+    unrelated = [str(dim) for dim in range(len(widths))]
+    for stride in (1, 32):
+        for seeds in [unrelated, tied][: 1 + (len(set(tied)) < len(tied))]:
+            drawn = [_draw(w, math.gcd(w, stride), s) for w, s in zip(widths, seeds, strict=True)]
+            yield drawn
+    yield [((w, *own), far) for w, own, (_, far) in zip(widths, real, drawn, strict=True)]
+
+
+def _draw(width: int, step: int, seed: str) -> tuple[Numbers, Numbers]:
+    draw = random.Random(seed)
+    probes = draw.choices(range(width, (width - 1) // 2, -step), k=32)
+    return (width, *probes), tuple(draw.choices(range(1024, 65536, step), k=128))
+
+
+def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Samples) -> Graph:
+    from torch.fx.experimental.proxy_tensor import make_fx  # which takes seconds
+
+    tape, columns = Tape(state.device), iter(samples)
+    graph = Graph(run, tape, None, state.objects)
+    results: list[Tensor] = []
+
+    def enter(x: Any, tensors: list[Tensor]) -> Any:
+        if type(x) is not Padded:
+            return state.swapped(x, tensors)
+        sizes = [Extent(tape.start(len(x), *next(columns))) for _ in x.dims]
+        return tracked(state.swapped(x.data, tensors), x._axes, sizes)
+
+    def leave(x: Any) -> Any:
+        if type(x) is not Extent and isinstance(x, CONSTANT):
+            return x
+        if not isinstance(x, Tensor):
+            raise Untraceable(f"it returns a {type(x).__name__}, which is no tensor or number")
+        data, sizes = batch_first(x)
+        results.append(data)
+        return Slot(len(results) - 1, {dim: size.values for dim, size in sizes.items()})
+
+    def forward(*inputs: Tensor) -> list[Tensor]:
+        tensors = list(inputs[len(DTYPES) :])
+        with untracked():
+            own = mapped(call, lambda x: enter(x, tensors))
+        with state.using(tensors), watched(model, own):
+            output = run(own)
+        with untracked():
+            graph.output = mapped(output, leave)
+        return results
+
+    with untracked():  # the tracer runs the model for real, and that may write to them
+        copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in state.tensors]
+    token = TAPE.set(tape)
+    try:
+        with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
+            module = refusing(make_fx(forward), *tape.stand_ins.values(), *copies)
+    finally:
+        TAPE.reset(token)
+    graph.function = module.forward
+    return graph
