@@ -29,6 +29,7 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="N", help="try N cases in each property test")
+    parser.addoption("--inductor", action="store_true", help="really compile each masked net")
 
 
 def pytest_configure(config):

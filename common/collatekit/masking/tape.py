@@ -98,8 +98,10 @@ class Tape:
 
     def _column(self, count: int, probes: Numbers, far: Numbers) -> Column:
         """Formulas that agree on every made-up sample give one column. `replay` checks that."""
-        key = count, type(probes[0]), probes, far
-        return self._known.setdefault(key, Column(self, count, probes, far))
+        column = Column(self, count, probes, far)
+        if len(set(far)) == 1:  # `size == 1` and `size < 5` agree, but only for large sizes
+            return column
+        return self._known.setdefault((count, type(probes[0]), probes, far), column)
 
     def replay(self, sizes: Sequence[Numbers]) -> Values | None:
         """Every column's numbers for a real batch, or None if the graph doesn't hold for it."""

@@ -40,42 +40,41 @@ class Slot:
 
 def trace(run: Func, model: nn.Module, call: Call, state: State) -> Graph:
     """The most general graph of `run(call)` that holds for this batch."""
-    failure = UnsupportedOperation("it goes another way for each batch's sizes")
     for samples in _made_up_samples(state):
+        failure = UnsupportedOperation("it goes another way for each batch's sizes")
         try:
             graph = _trace(run, model, call, state, samples)
-        except Untraceable:
-            raise
+            if graph.tape.replay(state.sizes()) is not None:
+                return graph
+        except Untraceable as error:
+            failure = error
         except Exception as error:  # the model may not take those sizes
-            failure = UnsupportedOperation(f"with sizes up to the padded one, {error}")
-            continue
-        if graph.tape.replay(state.sizes()) is not None:
-            return graph
+            failure = UnsupportedOperation(f"with a sample that fills the padded shape, {error}")
     raise failure
 
 
 def _made_up_samples(state: State) -> Iterator[Samples]:
-    """Any sizes, then multiples of a stride, then the batch's own. The first fills the shape.
+    """Ever fewer sizes, for models that need large ones or multiples, and at last the batch's own.
 
-    Each kind comes with arguments that are unrelated, and with the same sizes where the batch has
+    Arguments are first taken for unrelated. Then they have the same sizes where the batch has
     that, as an image and its labels do.
     """
     widths = [width for batch in state.batches for width in batch._extent()[1:]]
-    real, tied = state.sizes(), []
+    unrelated, tied = list(map(str, range(len(widths)))), []
     for batch in state.batches:
         own = batch.sizes.T.tolist()
         tied += [repr((sizes, own[:dim].count(sizes))) for dim, sizes in enumerate(own)]
-    unrelated = [str(dim) for dim in range(len(widths))]
-    for stride in (1, 32):
-        for seeds in [unrelated, tied][: 1 + (len(set(tied)) < len(tied))]:
-            drawn = [_draw(w, math.gcd(w, stride), s) for w, s in zip(widths, seeds, strict=True)]
-            yield drawn
-    yield [((w, *own), far) for w, own, (_, far) in zip(widths, real, drawn, strict=True)]
+    for least, stride in [(0.5, 1), (0.8, 1), (0.5, 32)]:
+        for seeds in [unrelated, tied] if len(set(tied)) < len(tied) else [unrelated]:
+            yield [_draw(*pair, least, stride) for pair in zip(widths, seeds, strict=True)]
+    columns = zip(widths, state.sizes(), tied, strict=True)
+    yield [((width, *own), _draw(width, seed, 0, 1)[1]) for width, own, seed in columns]
 
 
-def _draw(width: int, step: int, seed: str) -> tuple[Numbers, Numbers]:
-    draw = random.Random(seed)
-    probes = draw.choices(range(width, (width - 1) // 2, -step), k=32)
+def _draw(width: int, seed: str, least: float, stride: int) -> tuple[Numbers, Numbers]:
+    """The first probe fills the shape, so every tensor is as wide as the padded input makes it."""
+    draw, step = random.Random(seed), math.gcd(width, stride)
+    probes = draw.choices(range(width, int((width - 1) * least), -step), k=32)
     return (width, *probes), tuple(draw.choices(range(1024, 65536, step), k=128))
 
 
@@ -116,7 +115,10 @@ def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Sampl
     token = TAPE.set(tape)
     try:
         with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
-            module = refusing(make_fx(forward), *tape.stand_ins.values(), *copies)
+            # With no table at all, it would leave `detach` out.
+            module = refusing(
+                make_fx(forward, decomposition_table={}), *tape.stand_ins.values(), *copies
+            )
     finally:
         TAPE.reset(token)
     graph.function = module.forward

@@ -1,5 +1,7 @@
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torchvision import models
 
 from collatekit import Pad, masked
 
@@ -87,3 +89,74 @@ def assert_exact_in_time(model, *arguments, alone=(), tolerance=1e-9):
     together = masked(model, alone=alone)(*map(pad_time, arguments))
     each = [model(*(x[None] for x in sample))[0] for sample in zip(*arguments, strict=True)]
     assert_same(model, list(together.unbind()), each, tolerance)
+
+
+class UNet(nn.Module):
+    """For any size: what comes up is padded, or resized, to meet the skip connection."""
+
+    def __init__(self, up):
+        super().__init__()
+        blocks = [
+            nn.Sequential(nn.Conv2d(n, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
+            for n in (3, 4, 4, 8, 8)
+        ]
+        self.down, self.merge = nn.ModuleList(blocks[:3]), nn.ModuleList(blocks[3:])
+        self.up, self.transposed = up, nn.ConvTranspose2d(4, 4, 2, stride=2)
+
+    def forward(self, x):
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for block, skip in zip(self.merge, reversed(skips), strict=True):
+            if self.up == "transposed":
+                x = self.transposed(x)
+                rows, columns = skip.size(2) - x.size(2), skip.size(3) - x.size(3)
+                x = F.pad(x, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
+            else:
+                x = F.interpolate(x, skip.shape[2:], mode=self.up)
+            x = block(torch.cat([skip, x], 1))
+        return x
+
+
+class Encoder(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embedding, self.places = nn.Embedding(30, 8), nn.Parameter(torch.randn(64, 8))
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+
+    def forward(self, ids):
+        x = self.encoder(self.embedding(ids) + self.places[: ids.size(1)])
+        return {"tokens": x, "mean": x.mean(1)}
+
+
+def thin_resnet():
+    return models.ResNet(models.resnet.BasicBlock, [1] * 4, num_classes=3)
+
+
+def thin_convnext():
+    blocks = [models.convnext.CNBlockConfig(8, 16, 1), models.convnext.CNBlockConfig(16, None, 1)]
+    return models.ConvNeXt(blocks, num_classes=3)
+
+
+# Each with a function from a seed to its samples, and the size that holds them all.
+def _pictures(seed):
+    return images(torch.randint(20, 50, (3, 2), generator=torch.manual_seed(seed)).tolist(), 3)
+
+
+def _sentences(seed):
+    return tokens(torch.randint(1, 13, (4,), generator=torch.manual_seed(seed)).tolist())
+
+
+PICTURES = _pictures, Pad(torch.nan, dims=(1, 2), size=(49, 51))
+SENTENCES = _sentences, Pad(10**6, size=13)
+NETS = {
+    "resnet": (thin_resnet, *PICTURES),
+    "mobilenet": (lambda: models.mobilenet_v3_small(dropout=0.0, width_mult=0.3), *PICTURES),
+    "convnext": (thin_convnext, *PICTURES),
+    "u-net that pads": (lambda: UNet("transposed"), *PICTURES),
+    "bilinear u-net": (lambda: UNet("bilinear"), *PICTURES),
+    "nearest u-net": (lambda: UNet("nearest"), *PICTURES),
+    "transformer": (Encoder, *SENTENCES),
+}

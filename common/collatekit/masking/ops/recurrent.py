@@ -11,6 +11,7 @@ from ..axes import is_padded, real_mask
 from ..extent import substitute
 from ..lining import line_up
 from ..table import Func, UnsupportedOperation, rule
+from ..tape import Untraceable, is_tracing
 from ..tensor import in_order, tag, without
 
 
@@ -19,6 +20,8 @@ def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor
     *settings, batch_first = rest
     if input.dim() != 3:
         raise UnsupportedOperation("is given a PackedSequence")
+    if is_tracing():  # which torch.compile does nothing for either
+        raise Untraceable("is recurrent")
     without(input, -1)
     time = int(batch_first)
     states = [state] if isinstance(state, Tensor) else state  # each [layers, rows, H]
