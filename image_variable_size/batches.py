@@ -15,16 +15,20 @@ def channels_first(images: list[Tensor]) -> list[Tensor]:
     return [image.permute(2, 1, 0) for image in images]  # [W, H, C] -> [C, H, W]
 
 
-def padded(images: list[Tensor]) -> Padded:
-    return Pad(dims=(-2, -1))(channels_first(images))
+def padded(images: list[Tensor], shapes: Any = None) -> Padded:
+    return Pad(dims=(-2, -1), shapes=shapes)(channels_first(images))
 
 
 def resized(images: list[Tensor], size: int) -> Tensor:
     return torch.stack([resize(image, [size, size]) for image in channels_first(images)])
 
 
-def make_collate(strategy: str, size: int) -> Collate:
-    rules = {"pad": padded, "resize": partial(resized, size=size), "per-sample": channels_first}
+def make_collate(strategy: str, size: int, shapes: Any = None) -> Collate:
+    rules = {
+        "pad": partial(padded, shapes=shapes),
+        "resize": partial(resized, size=size),
+        "per-sample": channels_first,
+    }
     return Collate({"x": rules[strategy]})  # type: ignore[dict-item]
 
 

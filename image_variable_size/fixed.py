@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import examplekit as kit
+from collatekit import masked
 
 # What is imported and not used is here for programs and pickles that name it by this module.
 from image_variable_size.batches import (  # noqa: F401
@@ -29,11 +30,12 @@ from image_variable_size.stock import make_model
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
     for _ in training.epochs():  # those that are left, after --resume
         for batch in training.batches(train):  # on the device, with the gradients cleared
-            total = 0.0
+            total = torch.zeros((), device=training.device)
             for inputs in to_inputs(batch):  # the whole batch, unless --strategy is per-sample
-                summed, _ = loss(training.model, inputs)
+                with training.autocast():  # with --amp
+                    summed, _ = loss(training.model, inputs)
                 summed.backward()
-                total += summed.item()
+                total += summed.detach()  # .item() would wait for a GPU
             training.step(total, len(batch["y"]))  # divides by the count, clips, and updates
             training.count_padding(view(batch))
         training.end_epoch(evaluate(training.average, validation))  # saves and logs
@@ -73,13 +75,24 @@ class Args(DataArgs):
     """A torchvision conv net, such as resnet18, run through masked(). Default: model.py."""
     size: int = 48
     """The side that --strategy resize brings every image to."""
+    compile: bool = False
+    """Compile the --model with its masks, for training. It is meant for a GPU."""
+    shapes: int = 8
+    """How many padded shapes --compile fits to the images. Each is compiled once or twice."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kit.require_at_least(self, max_side=1, size=1)
+        kit.require_at_least(self, max_side=1, size=1, shapes=1)
         self.require_default_strategy_for_plain(self.strategy, "pad")
         if self.model and self.strategy == "per-sample":
             kit.note("per-sample misleads a stock net's BatchNorm, which gets one image at a time")
+        if self.compile and not self.model:
+            raise kit.UserError("--compile is for a stock net. Add one, such as --model resnet18.")
+        if self.compile and (self.plain or self.no_bucket or self.strategy == "per-sample"):
+            raise kit.UserError(
+                "--compile needs batches in few shapes, which --plain, --no-bucket and "
+                "--strategy per-sample rule out. Drop one."
+            )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -88,15 +101,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     splits = run.keep_splits(load_splits(args))
     classes, channels = class_names(splits), splits.train[0].shape[0]
     print(f"read {args.data or 'synthetic patches'}: {len(classes)} classes, {channels} channels")
-    plain = args.strategy == "pad" and not args.collatekit
+    # A stock net takes collatekit's batches, whose sizes stay on the CPU.
+    plain = args.plain or (args.strategy == "pad" and not args.collatekit and not args.model)
 
     def loader(images: list[Source], training: bool = False) -> DataLoader[Any]:
         dataset = ImageDataset(images, classes)
         sizes = [(args.size,) * 2] * len(images) if args.strategy == "resize" else dataset.sizes
+        count = args.shapes if args.compile and training else None
+        sampler = kit.batch_sampler(args, sizes, training, shapes=count)  # similar sizes together
+        shapes = getattr(sampler, "shapes", None)
         return DataLoader(
             dataset,
-            batch_sampler=kit.batch_sampler(args, sizes, training),  # similar sizes together
-            collate_fn=collate if plain else make_collate(args.strategy, args.size),
+            batch_sampler=sampler,
+            collate_fn=collate if plain else make_collate(args.strategy, args.size, shapes),
             num_workers=args.num_workers,
             pin_memory=run.pin_memory,
         )
@@ -106,6 +123,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     setup = {name: getattr(args, name) for name in ("model", "strategy", "size", "max_side")}
     setup |= {"classes": classes, "channels": channels, "channels_first": args.channels_first}
     training = run.start(model, splits, setup)
+    if args.compile:  # the copy that is evaluated stays uncompiled, and takes any shape
+        training.model.net = masked(training.model.net, compile=True)
     fit(training, train, validation)
 
     test = evaluate(training.best_model(), loader(splits.test))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -27,11 +28,12 @@ from seq2seq_translation.model import PAD, Translator, token_losses
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
     for _ in training.epochs():  # those that are left, after --resume
         for batch in training.batches(train):  # on the device, with the gradients cleared
-            total, count = 0.0, 0
+            total, count = torch.zeros((), device=training.device), 0
             for part in parts_of(batch):  # the whole batch, unless --strategy is micro-batch
-                summed, targets = loss(training.model, part)  # over the real target tokens
+                with training.autocast():  # with --amp
+                    summed, targets = loss(training.model, part)  # over the real target tokens
                 summed.backward()
-                total, count = total + summed.item(), count + targets
+                total, count = total + summed.detach(), count + targets  # .item() would wait
                 training.count_padding(view(part))
             training.step(total, count)  # divides by the count, clips, and updates
         training.end_epoch(evaluate(training.average, validation))  # saves and logs

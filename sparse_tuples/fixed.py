@@ -19,7 +19,8 @@ from sparse_tuples.scores import score
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
     for _ in training.epochs():  # those that are left, after --resume
         for batch in training.batches(train):  # on the device, with the gradients cleared
-            total, count = loss(training.model, batch)  # summed over the records
+            with training.autocast():  # with --amp
+                total, count = loss(training.model, batch)  # summed over the records
             total.backward()
             training.step(total, count)  # divides by the count, clips, and updates
             training.count_padding(view(batch))

@@ -39,6 +39,8 @@ class TrainArgs:
     """Decides the weights, the batches and any split that is missing."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps and so on. auto takes an accelerator if there is one."""
+    amp: bool = field(default=False, kw_only=True)
+    """Train in mixed precision, with bfloat16. It is meant for a GPU."""
     num_workers: int = 0
     """DataLoader worker processes."""
     no_bucket: bool = False

@@ -26,6 +26,7 @@ def batch_sampler(
     sizes: Sequence[Any],
     training: bool,
     cost: Callable[[Sequence[float]], float] = math.prod,
+    shapes: int | None = None,
 ) -> Iterable[list[int]]:
     """This rank's batches. A sample far larger than the rest shares its batch with few or none."""
     shares = {"rank": ranks.rank(), "world_size": ranks.count()} if training else {}
@@ -48,6 +49,7 @@ def batch_sampler(
                 cost=cost,
                 shuffle=training,
                 seed=args.seed,
+                shapes=shapes,
                 **shares,  # type: ignore[arg-type]
             )
     except ValueError:

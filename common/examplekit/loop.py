@@ -2,7 +2,8 @@
 
 for _ in training.epochs():
     for batch in training.batches(loader):
-        total, count = loss(model, batch)
+        with training.autocast():
+            total, count = loss(model, batch)
         total.backward()
         training.step(total, count)
     training.end_epoch(evaluate(training.average, validation))
@@ -34,6 +35,7 @@ View = dict[str, Padded | Packed | list[Tensor]]
 
 WARMUP_STEPS = 100
 WEIGHT_DECAY = 0.1
+STEPS_PER_LOG = 20  # on an accelerator, where reading a loss waits for all the work before it
 
 
 @dataclass
@@ -77,9 +79,11 @@ class Training:
         seed: int,
         device: torch.device,
         label: str = "epoch",
+        amp: bool = False,
     ) -> None:
         self.last_epoch, self.lr, self.seed, self.device = epochs, lr, seed, device
-        self.label = label
+        self.label, self.amp = label, amp
+        self.steps_per_log = 1 if device.type == "cpu" else STEPS_PER_LOG
         if device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
@@ -105,7 +109,9 @@ class Training:
             # An epoch depends on the seed, its number and the rank, not on what ran before it.
             seed_torch(self.seed, epoch, ranks.rank())
             self.model.train()
-            self._total, self._terms, self._counts = 0.0, 0, Counter[str]()
+            self._total, self._terms = 0.0, 0
+            self._counts: dict[str, Any] = {"samples": 0, "real": 0, "all": 0}
+            self._unlogged: list[tuple[int, Tensor]] = []
             with ExitStack() as self._open_bar:
                 yield epoch
 
@@ -126,32 +132,36 @@ class Training:
             self.optimizer.zero_grad()
             yield to_device(batch, self.device, non_blocking=True)
             self._bar.update()
+        self._log()
         self.progress.seconds += time.perf_counter() - started
         ranks.copy_from_first([*self.model.buffers(), *self.average.buffers()])  # BatchNorm's
 
+    def autocast(self) -> torch.autocast:
+        """For the forward pass. bfloat16 has the range of float32, so the loss needs no scaler."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp)
+
     def count_padding(self, view: View) -> None:
         """Count a batch's samples and padding, for the closing table."""
-        padded = [part for part in view.values() if isinstance(part, Padded)]
-        self._counts.update(
-            samples=len(next(iter(view.values()))),
-            real=sum(int(part.sizes.prod(1).sum()) for part in padded),
-            all=sum(len(part) * _padded_area(part) for part in padded),
-        )
+        self._counts["samples"] += len(next(iter(view.values())))
+        for part in view.values():
+            if isinstance(part, Padded):
+                self._counts["real"] += part.sizes.prod(1).sum()  # read when the epoch ends
+                self._counts["all"] += len(part) * _padded_area(part)
 
     def step(self, total: Tensor | float, count: int) -> None:
         """Update the weights, after `backward()` on a loss `total` summed over `count` targets."""
-        total = total.item() if isinstance(total, Tensor) else total
-        total, terms = ranks.add_up([total, count], self.device)
-        if terms == 0:
-            raise UserError("A batch holds no targets, so it has no loss. Check the labels.")
+        own = torch.as_tensor(total, dtype=torch.float32, device=self.device).detach()
+        loss, terms = ranks.add_up(torch.stack([own, torch.full_like(own, count)]))
         ranks.add_up_gradients(self.model)
         for parameter in self.model.parameters():
             if parameter.grad is not None:
                 parameter.grad /= terms  # the mean over the real targets of all ranks
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=1.0)
-        self.require_finite({"loss": total, "gradient of the loss": norm.item()})
-
         self.progress.steps += 1
+        self._unlogged.append((self.progress.steps, torch.stack([loss, terms, norm])))
+        if len(self._unlogged) >= self.steps_per_log:
+            self._log()
+
         self.optimizer.param_groups[0]["lr"] = self.lr * min(1, self.progress.steps / WARMUP_STEPS)
         self.optimizer.step()
         share = 9 / (self.progress.steps + 8)  # an average over roughly the last tenth of the steps
@@ -159,19 +169,29 @@ class Training:
             if average.is_floating_point():
                 average.lerp_(current.detach(), share)
 
-        self._total, self._terms = self._total + total, self._terms + int(terms)
-        self._bar.set_postfix(loss=f"{self._total / self._terms:.4f}", refresh=False)
-        self.after_step(self.progress.steps, total / terms)
+    def _log(self) -> None:
+        """Read, check and report the losses of the steps since the last time."""
+        for step, values in self._unlogged:
+            total, terms, norm = values.tolist()
+            if terms == 0:
+                raise UserError("A batch holds no targets, so it has no loss. Check the labels.")
+            self.require_finite({"loss": total, "gradient of the loss": norm})
+            self._total, self._terms = self._total + total, self._terms + int(terms)
+            self._bar.set_postfix(loss=f"{self._total / self._terms:.4f}", refresh=False)
+            self.after_step(step, total / terms)
+        self._unlogged.clear()
 
     def end_epoch(self, validation: Metrics) -> None:
         """The first of the `validation` scores picks the best epoch, and higher is better."""
+        self._log()  # if the loop over the batches was left early
         self.require_finite(validation)
         progress, loss = self.progress, self._total / self._terms
         name, score = next(iter(validation.items()))
         self._bar.set_postfix({"loss": f"{loss:.4f}", f"val {name}": f"{score:.3f}"})
         self._open_bar.close()
 
-        counts = sum(ranks.gather(self._counts), Counter())
+        own = Counter({name: int(count) for name, count in self._counts.items()})
+        counts = sum(ranks.gather(own), Counter())
         progress.samples += counts["samples"]
         progress.real_positions += counts["real"]
         progress.all_positions += counts["all"]

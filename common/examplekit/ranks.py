@@ -61,12 +61,10 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def add_up(values: list[float], device: torch.device) -> list[float]:
-    if count() == 1:
-        return values
-    totals = torch.tensor(values, dtype=torch.float64, device=device)
-    dist.all_reduce(totals)
-    return totals.tolist()
+def add_up(values: torch.Tensor) -> torch.Tensor:
+    if count() > 1:
+        dist.all_reduce(values)
+    return values
 
 
 def add_up_gradients(model: torch.nn.Module) -> None:

@@ -44,7 +44,7 @@ class Run:
         """Start or resume a training that is saved after each epoch. `setup` is for `predict`."""
         args = self.args
         self.counts = splits.counts()
-        self.training = training = Training(model, self.epochs, args.lr, args.seed, self.device)
+        self.training = training = self.start_aside("epoch", model)
         header: dict[str, Any] = {
             "example": args.example,
             "args": args.saved() | {"epochs": self.epochs},
@@ -74,8 +74,9 @@ class Run:
         return training
 
     def start_aside(self, label: str, model: nn.Module) -> Training:
-        """A second training with the same settings, such as a baseline's. It isn't saved."""
-        return Training(model, self.epochs, self.args.lr, self.args.seed, self.device, label)
+        """A training with the run's settings that isn't saved, such as a baseline's."""
+        args = self.args
+        return Training(model, self.epochs, args.lr, args.seed, self.device, label, args.amp)
 
     def best_model(self) -> Any:
         return self.training.best_model()
@@ -185,11 +186,12 @@ class Run:
 def _fit(training: Training, task: Task) -> None:
     for _ in training.epochs():
         for batch in training.batches(task.train):
-            total, count = 0.0, 0
+            total, count = torch.zeros((), device=training.device), 0
             for piece in task.pieces(batch):
-                loss, targets = task.loss(task.model, piece)
+                with training.autocast():
+                    loss, targets = task.loss(task.model, piece)
                 loss.backward()
-                total, count = total + loss.item(), count + targets
+                total, count = total + loss.detach(), count + targets
             training.step(total, count)
             training.count_padding(task.view(batch))
         with torch.no_grad():

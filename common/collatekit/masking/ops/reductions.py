@@ -64,9 +64,10 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if name == "mean":
             real, padded = (math.prod(s[d] for d in dims) for s in (shape_of(x), x.shape))
             real = batch_total(real) if has_batch(*gone) else per_sample(real, remaining(result))
-            if isinstance(real, Tensor):
-                real = send(real, x.device, torch.promote_types(result.dtype, torch.float32))
-            result = (result / (real / padded)).to(result.dtype)
+            precise = torch.promote_types(result.dtype, torch.float32)
+            is_tensor = isinstance(real, Tensor)
+            share = send(real.to(precise) / padded, x.device) if is_tensor else real / padded
+            result = (result / share).to(result.dtype)
     elif has_batch(*gone):  # as in any batch, but over real positions
         result = func(_real_rows(x, dims), *args, **kwargs)
     else:
