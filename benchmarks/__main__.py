@@ -14,10 +14,20 @@ from matplotlib.figure import Figure
 
 from examplekit.errors import note, run_command
 
-from . import collation, packing, quality, scaling, tables, training
+from . import collation, compiled, packing, quality, scaling, stream, tables, training
 from .race import Row
 
-Group = Literal["collation", "tables", "scaling", "packing", "training", "quality"]
+Group = Literal[
+    "collation", "tables", "scaling", "packing", "compiled", "stream", "training", "quality"
+]
+
+SYNTHETIC = {
+    "collation": collation.rows,
+    "scaling": scaling.rows,
+    "packing": packing.rows,
+    "compiled": compiled.rows,
+    "stream": stream.rows,
+}
 
 
 @dataclass
@@ -33,12 +43,8 @@ class Args:
 
 
 def measure(group: Group, data: Path | None, out: Path = Args.out) -> Iterator[Row]:
-    if group == "collation":
-        yield from collation.rows()
-    elif group == "scaling":
-        yield from scaling.rows()
-    elif group == "packing":
-        yield from packing.rows()
+    if group in SYNTHETIC:
+        yield from SYNTHETIC[group]()
     elif group == "tables":
         yield from tables.epoch_rows(data) if data else ()
         yield from tables.memory_rows()

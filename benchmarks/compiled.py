@@ -1,6 +1,5 @@
 """A ResNet-18 training step with `masked(compile=True)`, beside the compiled naive net's."""
 
-import copy
 import itertools
 import time
 from collections.abc import Iterator
@@ -13,34 +12,29 @@ from collatekit import Pad, masked
 
 from .masked_speed import IMAGES, SIDES, medians, step
 from .race import Row
+from .stream import DEVICE
 
 
 def rows() -> Iterator[Row]:
     torch.manual_seed(0)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    net = torchvision.models.resnet18(num_classes=10).to(device)
-    pad, sides = (
-        Pad(dims=(-2, -1), size=SIDES[1]),
-        torch.randint(SIDES[0], SIDES[1] + 1, (8, IMAGES, 2)),
-    )
-    batches = [pad([torch.randn(3, *size) for size in own]).to(device) for own in sides.tolist()]
-    results = [
-        masked(copy.deepcopy(net), compile=c)(batches[0]) for c in (False, {"disable": True})
-    ]
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    net = torchvision.models.resnet18(num_classes=10).to(DEVICE)
+    pad = Pad(dims=(-2, -1), size=SIDES[1])
+    sides = torch.randint(SIDES[0], SIDES[1] + 1, (8, IMAGES, 2)).tolist()
+    batches = [pad([torch.randn(3, *size) for size in own]).to(DEVICE) for own in sides]
 
     def stepper(model: Any, inputs: list[Any]) -> Any:
         optimizer, stream = torch.optim.SGD(net.parameters(), lr=1e-6), itertools.cycle(inputs)
 
         def run() -> None:
             step(model, [next(stream)], optimizer)  # each time with other real sizes
-            torch.get_device_module(device).synchronize()
+            torch.get_device_module(DEVICE).synchronize()
 
         return run
 
+    fused = masked(net, compile=True)
     runs = {
         "naive": stepper(torch.compile(net), [batch.data for batch in batches]),
-        "masked": stepper(masked(net, compile=True), batches),
+        "masked": stepper(fused, batches),
     }
     torch.compile(torch.sin)(torch.ones(1))  # the compiler's own start-up belongs to neither
     first = {}
@@ -48,6 +42,7 @@ def rows() -> Iterator[Row]:
         started = time.perf_counter()
         run()
         first[name] = time.perf_counter() - started
+    torch.testing.assert_close(fused(batches[1]), masked(net)(batches[1]), rtol=1e-2, atol=1e-2)
     runs["uncompiled"] = stepper(masked(net), batches)
     seconds = medians(runs, rounds=31)
 

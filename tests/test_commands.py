@@ -19,7 +19,7 @@ from .helpers import EXAMPLES, ROOT, checkpoint_of, command, flags, losses_of, m
 METRICS = dict(zip(EXAMPLES, [{"accuracy"}, {"chrf", "bleu"}, {"r2", "mae"}], strict=True))
 SHARED_FLAGS = (
     "data out epochs batch_size budget lr seed device num_workers strategy no_bucket plain limit "
-    "collatekit resume overwrite wandb"
+    "collatekit resume overwrite wandb amp"
 )
 
 
@@ -101,6 +101,12 @@ def test_either_collate_and_workers_give_the_same_losses(
     train(example, *tiny[0], "--batch-size", 4, "--out", tmp_path, *option)
     assert losses_of(tmp_path) == pytest.approx(losses_of(reference), rel=1e-5)
     assert metrics_of(tmp_path)["padding_fraction"] == metrics_of(reference)["padding_fraction"]
+
+
+def test_mixed_precision_gives_nearly_the_same_losses(example, tiny, reference, tmp_path):
+    train(example, *tiny[0], "--batch-size", 4, "--out", tmp_path, "--amp")
+    assert losses_of(tmp_path) == pytest.approx(losses_of(reference), rel=0.05)
+    assert losses_of(tmp_path) != pytest.approx(losses_of(reference), rel=1e-6)
 
 
 def test_bucketing_saves_padding_and_a_budget_works(example, tiny, tmp_path):

@@ -18,11 +18,11 @@ def whole(batch):
     return [batch.to_packed().values]
 
 
-def make(epochs=1):
+def make(epochs=1, batch_size=4, device="cpu"):
     torch.manual_seed(0)
     samples = [torch.rand(n, 1) / 4 for n in LENGTHS]
-    sampler = BucketBatchSampler(LENGTHS, batch_size=4)
-    training = Training(nn.Linear(1, 1, bias=False), epochs, 1.0, 0, torch.device("cpu"))
+    sampler = BucketBatchSampler(LENGTHS, batch_size=batch_size)
+    training = Training(nn.Linear(1, 1, bias=False), epochs, 1.0, 0, torch.device(device))
     return training, DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
 
 
@@ -57,6 +57,29 @@ def test_the_best_epoch_is_picked_on_validation():
         weights.append(training.average.weight.item())
     assert training.progress.best_epoch == 2
     assert training.best_model().weight.item() == weights[1] != weights[2]
+
+
+def test_losses_that_are_read_later_are_logged_as_those_read_at_once():
+    results = []
+    for steps_per_log in (1, 3):
+        (training, loader), logged = make(epochs=2, batch_size=1), {}
+        training.steps_per_log, training.after_step = steps_per_log, logged.__setitem__
+        for _ in training.epochs():
+            one_pass(training, loader)
+            training.end_epoch({"score": 0.0})
+        results.append((logged, training.progress.history))
+    assert results[0] == results[1]
+    assert list(logged) == list(range(1, 9))
+
+
+def test_on_an_accelerator_steps_read_nothing_back_until_the_loss_is_logged(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")  # both would outlast the test
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda *args, **named: None)
+    training, loader = make(batch_size=1, device="meta")
+    for _ in training.epochs():
+        with pytest.raises(NotImplementedError, match="meta tensor"):  # it has no values to read
+            one_pass(training, loader)
+    assert training.progress.steps == len(LENGTHS)
 
 
 @pytest.mark.parametrize(

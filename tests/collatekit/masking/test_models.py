@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 import tarfile
+import warnings
 
 import pytest
 import torch
@@ -198,18 +199,25 @@ def test_torch_compile_runs_the_wrapper_uncompiled_and_right():
 def one_rank(rank, folder, model, samples):
     store = torch.distributed.FileStore(str(folder / "store"), 2)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    parallel = nn.parallel.DistributedDataParallel(masked(model))
-    parallel(Pad(dims=(-2, -1))(samples[rank::2])).sum().backward()
-    torch.save([parameter.grad for parameter in model.parameters()], folder / f"{rank}.pt")
+    warnings.filterwarnings("error", "masked")  # no quiet fall back to uncompiled
+    gradients = []
+    for options in (False, {"backend": "aot_eager"}):
+        twin = copy.deepcopy(model)
+        parallel = nn.parallel.DistributedDataParallel(masked(twin, compile=options))
+        for _ in range(2):  # the second step finds the graph made, and the buckets rebuilt
+            twin.zero_grad()
+            parallel(Pad(dims=(-2, -1), size=16)(samples[rank::2])).sum().backward()
+        gradients.append([parameter.grad for parameter in twin.parameters()])
+    torch.save(gradients, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="names the loopback interface")
-def test_distributed_data_parallel_averages_exact_gradients(tmp_path, monkeypatch):
+def test_distributed_data_parallel_averages_exact_gradients_compiled_or_not(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     model, samples = small_net().eval(), images()
     torch.multiprocessing.spawn(one_rank, (tmp_path, copy.deepcopy(model), samples), nprocs=2)
     (sum(model(sample[None]).sum() for sample in samples) / 2).backward()
     for rank in (0, 1):
-        gradients = torch.load(tmp_path / f"{rank}.pt")
-        torch.testing.assert_close(gradients, [parameter.grad for parameter in model.parameters()])
+        expected = [parameter.grad for parameter in model.parameters()]
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), [expected, expected])
