@@ -109,6 +109,13 @@ def test_mixed_precision_gives_nearly_the_same_losses(example, tiny, reference, 
     assert losses_of(tmp_path) != pytest.approx(losses_of(reference), rel=1e-6)
 
 
+@pytest.mark.parametrize("example", ["seq2seq_translation"], indirect=True)
+def test_mixed_precision_runs_on_a_cpu_without_bfloat16(example, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    result = command(f"{example}.fixed", *tiny[0], "--out", tmp_path, "--amp", "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+
+
 def test_bucketing_saves_padding_and_a_budget_works(example, tiny, tmp_path):
     padding = {}
     for name, option in (

@@ -16,7 +16,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,9 +136,18 @@ class Training:
         self.progress.seconds += time.perf_counter() - started
         ranks.copy_from_first([*self.model.buffers(), *self.average.buffers()])  # BatchNorm's
 
-    def autocast(self) -> torch.autocast:
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
         """For the forward pass. bfloat16 has the range of float32, so the loss needs no scaler."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp)
+        # Under autocast, oneDNN's LSTM fails on a CPU that has no bfloat16 instructions.
+        has_lstm = self.amp and any(isinstance(layer, nn.LSTM) for layer in self.model.modules())
+        with (
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+            if has_lstm
+            else nullcontext(),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp),
+        ):
+            yield
 
     def count_padding(self, view: View) -> None:
         """Count a batch's samples and padding, for the closing table."""
