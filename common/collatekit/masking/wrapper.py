@@ -35,6 +35,7 @@ def masked(
     sample at a time; "" is the whole model. `compile` is True, or options for `torch.compile`: the
     model and its masks are then compiled, once for each padded shape and mode.
 
+    >>> from collatekit import Pad
     >>> net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     >>> images = [torch.rand(3, 5, 9), torch.rand(3, 12, 4)]
     >>> together = masked(net)(Pad(dims=(-2, -1))(images))
