@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
@@ -82,7 +83,8 @@ class Extent:
         return float(self.single())
 
     def __hash__(self) -> int:
-        if not self.uniform:
+        # einops' cache would hand these sizes to other calls. On a TypeError it does without.
+        if not self.uniform or sys._getframe(1).f_globals.get("__package__") == "einops":
             raise TypeError(f"{self!r} can't be a key")
         return hash(self.single())
 
@@ -145,11 +147,6 @@ class Shape(tuple[Any, ...]):
 
     def numel(self) -> Any:
         return math.prod(sorted(self, key=lambda size: type(size) is not Extent))  # B stays marked
-
-    def __hash__(self) -> int:
-        if Extent in map(type, self):  # einops then skips its cache, as for a symbolic shape
-            raise TypeError("a shape with an Extent in it can't be a key")
-        return super().__hash__()
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)

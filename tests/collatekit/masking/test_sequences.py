@@ -263,3 +263,25 @@ def test_einops_is_exact(lengths):
         return x + einops.repeat(pooled, "b d -> b n d", n=x.shape[1])
 
     assert_exact_in_time(Model(attend, linear=nn.Linear(4, 4)), sequences(lengths))
+
+
+@pytest.mark.parametrize("masked_first", [True, False])
+def test_einops_shares_no_sizes_between_masked_and_plain_calls(masked_first):
+    einops = pytest.importorskip("einops")
+    samples = sequences((3 + masked_first,) * 2)  # a shape that its cache hasn't seen
+    model = Model(lambda _, x: einops.repeat(x.mean(1), "b d -> b n 1 d", n=x.shape[1]))
+    calls = {
+        Padded: (masked(model), pad_time(samples)),
+        torch.Tensor: (model, torch.stack(samples)),
+    }
+    expected = torch.stack([x.mean(0).expand(len(x), 1, -1) for x in samples])
+    for kind in calls if masked_first else reversed(calls):
+        output = calls[kind][0](calls[kind][1])
+        assert type(output) is kind
+        torch.testing.assert_close(output.data, expected)
+
+
+def test_a_shape_is_a_key_where_the_samples_agree():
+    samples = sequences((3, 3))
+    model = Model(lambda _, x: x * {(2, 3, 4): 5}[x.shape] * {3: 2}[x.shape[1]])
+    torch.testing.assert_close(masked(model)(pad_time(samples)).data, torch.stack(samples) * 10)
