@@ -69,7 +69,7 @@ class _WatchKernels(torch_private.DispatchMode):
         if torch_private.in_backward_pass():
             raise Untraceable("is part of a backward pass")
         if self.gradients and torch_private.in_autograd_function():
-            raise Untraceable("runs in an autograd.Function")
+            raise Untraceable("runs in an autograd.Function or a checkpoint")
         if self.gradients and torch_private.has_saved_tensor_hooks():
             raise Untraceable("runs in a checkpoint, or under saved-tensor hooks")
         with torch_private.NoTorchFunction():
