@@ -1,11 +1,11 @@
 """How a user's mistake ends: a short message on standard error, and no traceback."""
 
 import os
-import signal
 import sys
 from collections.abc import Callable
 
 from collatekit import CollateError
+from examplekit import interrupts
 
 
 class UserError(Exception):
@@ -35,8 +35,7 @@ def run_command(main: Callable[[], object]) -> None:
     for stream in (sys.stdout, sys.stderr):  # Windows would write a pipe in its ANSI code page
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    if hasattr(os, "register_at_fork"):  # Ctrl-C reaches the workers too, and they are ended below
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN))
+    interrupts.prepare()
     try:
         main()
         sys.stdout.flush()
@@ -52,6 +51,6 @@ def run_command(main: Callable[[], object]) -> None:
         cause = str(error).rpartition("CollateError: ")[2].partition("\n")[0]
         sys.exit(f"error: {cause} Lower --batch-size, or shrink the largest samples.")
     except KeyboardInterrupt:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        interrupts.wind_down()
         note("\nstopped")
         sys.exit(130)

@@ -203,7 +203,13 @@ def test_a_foreign_checkpoint_is_called_that(tmp_path, content):
 def test_a_second_run_is_refused_and_ctrl_c_with_workers_is_one_line(tmp_path):
     options = flags(*QUICK, "--epochs", 9999, "--num-workers", 2, "--out", tmp_path)
     argv = [sys.executable, "-m", "sparse_tuples.fixed", *options]
-    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, start_new_session=True) as first:
+    with subprocess.Popen(
+        argv,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `pytest &` ignores it
+    ) as first:
         try:
             while not (tmp_path / "history.csv").exists():
                 assert first.poll() is None
@@ -217,6 +223,43 @@ def test_a_second_run_is_refused_and_ctrl_c_with_workers_is_one_line(tmp_path):
     assert (first.returncode, messages.splitlines()[-1]) == (130, "stopped"), messages[-2000:]
     assert "Traceback" not in messages
     main(flags("--out", tmp_path, "--resume", "--epochs", len(losses_of(tmp_path)) + 2))
+
+
+INTERRUPTED = """
+import os, signal, time
+from examplekit.errors import run_command
+
+def ctrl_c(*_):
+    signal.raise_signal(signal.SIGINT)
+
+def in_a_finalizer():
+    type("Loader", (), dict(__del__=ctrl_c))()
+
+def in_fork_hooks():
+    if os.fork() == 0:
+        os._exit(0)
+
+def in_a_half_built_loader():
+    loader = type("Loader", (), dict(__del__=lambda self: self.workers))()
+    ctrl_c()
+
+def main():
+    {where}()
+    for _ in range(200):
+        time.sleep(0.05)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.register_at_fork(after_in_parent=ctrl_c, after_in_child=ctrl_c)
+run_command(main)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+@pytest.mark.parametrize("where", ["in_a_finalizer", "in_fork_hooks", "in_a_half_built_loader"])
+def test_ctrl_c_is_one_line_wherever_it_lands(where):
+    argv = [sys.executable, "-W", "ignore", "-c", INTERRUPTED.format(where=where)]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.strip()) == (130, "stopped")
 
 
 @pytest.mark.parametrize("no_bucket", [False, True])

@@ -1,0 +1,40 @@
+"""Ctrl-C stops a run without a traceback, whatever its DataLoader workers are doing."""
+
+import os
+import signal
+import sys
+import threading
+from types import TracebackType
+
+
+def prepare() -> None:
+    report, main_process = sys.unraisablehook, os.getpid()
+
+    # Python drops what is raised in a fork hook or a `__del__`, so as workers start and end.
+    def repeat_if_ctrl_c(dropped: "sys.UnraisableHookArgs") -> None:
+        if dropped.exc_type is not KeyboardInterrupt:
+            report(dropped)
+        elif os.getpid() == main_process:  # later, or it would be dropped in this hook too
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+
+    sys.unraisablehook = repeat_if_ctrl_c
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_prepare_worker)
+
+
+def wind_down() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.unraisablehook = lambda _: None  # a half-built DataLoader iterator fails in its `__del__`
+
+
+def _prepare_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process ends its workers
+    sys.excepthook = _report_unless_hung_up
+
+
+def _report_unless_hung_up(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """The main process hangs up on a worker if it is stopped while it takes a batch over."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, traceback)
