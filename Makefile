@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 EXAMPLES := image_variable_size seq2seq_translation sparse_tuples
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo test test-lowest test-newest lint
 
 demo: $(INSTALLED)
 	for example in $(EXAMPLES); do $(BIN)/python -m $$example.broken || exit 1; done
@@ -19,6 +19,12 @@ test-lowest:
 		> .venv-lowest/lowest.txt
 	.venv-lowest/bin/python -m pip install -c .venv-lowest/lowest.txt -e ".[wandb,test]"
 	.venv-lowest/bin/python -m pytest -n 2
+
+# In another one, with the newest release of every package that the tests can use.
+test-newest:
+	test -x .venv-newest/bin/python || $(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --upgrade --upgrade-strategy eager -e ".[wandb,test,dev]"
+	.venv-newest/bin/python -m pytest -n 2
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

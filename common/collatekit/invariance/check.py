@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from ..batch import to_device
-from ..masking import UnsupportedOperation, masked
 from . import report
 from .batches import Batches, CollateFn, in_float64
 from .compare import IN_TRAINING, Comparer, Comparison
@@ -61,6 +60,10 @@ def check_invariance(
 def _try_masked(
     model: nn.Module, samples: list[Any], collate: CollateFn, call: Forward, gradients: bool
 ) -> str:
+    try:
+        from ..masking import UnsupportedOperation, masked
+    except (ImportError, AttributeError) as error:
+        return f"masked(model) wasn't tried, since it doesn't load on this torch: {error}"
     try:
         call = with_padded_arguments(call)
         outcome = _in_best_precision(masked(model), samples, collate, call, gradients)

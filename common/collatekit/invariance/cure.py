@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from .._core.records import leaves
 from ..batch import map_tensors
 from ..containers import Padded
-from ..masking.alone import leaves
 
 Forward = Callable[[Any, Any], Any]
 

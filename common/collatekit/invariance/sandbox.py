@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.torch_private import buffer_table
-
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout}
 
 
@@ -77,9 +75,9 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
     """
     tensors = [*model.parameters(), *model.buffers()]
     saved = [(x, x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
-    attributes = [
-        (module, dict(vars(module)), dict(buffer_table(module))) for module in model.modules()
-    ]
+    tables = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if type(value) is dict]
+    contents = [dict(table) for table in tables]  # with the buffers, which a pass may replace
     was_training, dtype = model.training, torch.float64 if double else torch.get_default_dtype()
     devices = {x.device.index for x in tensors if x.is_cuda}
     try:
@@ -107,8 +105,6 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
             x.grad = grad
             if x.is_leaf:
                 x.requires_grad_(requires_grad)
-        for module, own, buffers in attributes:
-            vars(module).clear()
-            vars(module).update(own)
-            buffer_table(module).clear()
-            buffer_table(module).update(buffers)
+        for table, before in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(before)

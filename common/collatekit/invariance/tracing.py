@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,17 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from .._core.records import children
-from .._core.torch_private import write_count
 from ..containers import Packed, Padded
-from ..masking.dispatch import untracked
 
 Key = tuple[str, int, str, int]  # the module's name, which call of it, "in" or "out", which tensor
 
 _DECISIONS = {"argmax", "argmin", "argsort", "max", "min", "topk", "sort", "gt", "ge", "lt", "le"}
+
+
+def untracked() -> AbstractContextManager[None]:
+    """Inside, the tensors of a `masked` model act as plain ones. It doesn't load `masking`."""
+    dispatch = sys.modules.get(f"{__package__.rpartition('.')[0]}.masking.dispatch")
+    return dispatch.untracked() if dispatch else nullcontext()
 
 
 class Seen:
@@ -27,7 +32,7 @@ class Seen:
         self.value = x.detach().cpu().clone()
         self.blame = blame  # the module that was running when the value was made
         self.has_gradient = source.requires_grad and not source.is_leaf
-        self._source, self._writes = source, write_count(source)
+        self._source, self._maker = source, source.grad_fn
         self._used = torch.zeros((), dtype=torch.bool)
         if self.has_gradient:
             source.register_hook(self._mark)
@@ -39,8 +44,8 @@ class Seen:
 
     def used(self, after_backward: bool) -> Tensor:
         """Where the output depends on the value, as far as autograd can tell."""
-        with untracked():  # a write in place may take the hook out of the graph
-            overwritten = write_count(self._source) != self._writes and not self._used.any()
+        # A write in place may take the hook out of the graph.
+        overwritten = self._source.grad_fn is not self._maker and not self._used.any()
         unknown = not (after_backward and self.has_gradient) or overwritten
         return (self._used | unknown).expand(self.value.shape)
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._core.records import leaves, mapped
-from .._core.torch_private import buffer_table, write_count
 from .axes import Axis, axis_of, batch_dim, has_batch, is_padded, is_ragged, replaced
 from .dispatch import is_batch_norm_in_training, untracked
 from .extent import BatchSize, Extent
 from .samples import join, own_size, sample_count, samples_of
 from .table import REFUSALS, Func, UnsupportedOperation
 from .tensor import Ragged
+from .torch_private import buffer_table, write_count
 from .views import as_view_of, check_fresh, note_write, shares_memory
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

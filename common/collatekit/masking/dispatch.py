@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from .._core import torch_private
-from .._core.torch_private import NoTorchFunction, below_autograd, in_checkpoint_check
-from . import table
+from . import table, torch_private
 from .axes import has_batch, is_padded, is_ragged
 from .extent import BatchSize, Extent, find, substitute, varies
 from .samples import call_each, join, make_apart, sample_count, samples_of
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
 from .tensor import Apart, Ragged, axes_of, tag
+from .torch_private import NoTorchFunction, below_autograd, in_checkpoint_check
 from .views import as_view_of, check_fresh, note_write, notes_on, shares_memory
 
 _CREATIONS = set(named("zeros ones empty full rand randn expand repeat"))

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._core.torch_private import function_mode_is_on
 from .table import UnsupportedOperation
 from .tape import Column
+from .torch_private import function_mode_is_on
 
 _SCALARS = {int, float, bool, str, type(None)}
 

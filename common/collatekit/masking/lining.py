@@ -6,13 +6,13 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from .._core.torch_private import in_backward_pass
 from .axes import Axis, axis_of, has_batch, is_padded, is_ragged, size_of
 from .dispatch import apply
 from .extent import for_all
 from .samples import with_batch
 from .table import UnsupportedOperation
 from .tensor import Apart, axes_of, regrouped
+from .torch_private import in_backward_pass
 
 # Dims with one label meet. Negative ints label the dims that broadcast from the right.
 Labels = tuple[Hashable, ...]

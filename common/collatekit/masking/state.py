@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core.records import fields_of, leaves, mapped, rebuild
-from .._core.torch_private import has_hooks
 from ..containers import Padded
 from .alone import Call
 from .tape import Untraceable
+from .torch_private import has_hooks
 
 # What can't change, so that its value says all about it.
 CONSTANT = (numbers.Number, str, Enum, torch.dtype, torch.device, type(None))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core import torch_private
 from .._core.records import leaves
+from . import torch_private
 from .alone import Call
 from .dispatch import untracked
 from .extent import find, substitute

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core import torch_private
 from .._core.records import leaves
 from ..containers import Padded
+from . import torch_private
 from .alone import Call, Samples, intercepted, on_trial, run_alone
 from .boundary import enter, leave
 from .compiling import Compiler
