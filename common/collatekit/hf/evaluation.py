@@ -17,7 +17,9 @@ class Share(list[list[int]]):
 
     def __init__(self, sizes: np.ndarray, budget: int, args: Any) -> None:
         self.sizes = sizes
-        self.all = list(BucketBatchSampler(sizes, budget=budget, cost=sum, shuffle=False))
+        self.all = list(
+            BucketBatchSampler(sizes, budget=budget, cost=sum, shuffle=False, rank=0, world_size=1)
+        )
         own = self.all[args.process_index :: args.world_size]
         self.real = len(own)
         super().__init__(own + self.all[-1:] * (len(self.all[:: args.world_size]) - len(own)))

@@ -61,7 +61,9 @@ def predict(
             f"sizes has {columns.shape[1]} entries, and needs one per sample: {count}."
         )
     check_within(budget, columns)
-    sampler = BucketBatchSampler(columns.T, batch_size=batch_size, budget=budget, shuffle=False)
+    sampler = BucketBatchSampler(
+        columns.T, batch_size=batch_size, budget=budget, shuffle=False, rank=0, world_size=1
+    )
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate, num_workers=num_workers)
 
     results = [None] * count
