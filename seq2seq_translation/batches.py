@@ -31,7 +31,8 @@ def in_parts(
         budget = max(max(costs), (batch_size or 1) * sum(costs) // len(costs))
     elif budget < max(costs):
         raise UserError(f"The longest pair has {max(costs)} tokens. Raise --part-budget to that.")
-    return MicroBatches(collate, lengths_of, budget=budget, cost=sum)
+    # Any number of parts will do under torchrun: the gradients are exchanged once a step.
+    return MicroBatches(collate, lengths_of, budget=budget, cost=sum, parts="any")
 
 
 def parts_of(batch: Any) -> list[dict[str, Any]]:

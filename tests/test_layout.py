@@ -15,7 +15,7 @@ LAYERS = [
     ["collatekit.batch", "collatekit.containers"],
     ["collatekit.rules", "collatekit.attend"],
     ["collatekit.collate", "collatekit.sampler", "collatekit.stream", "collatekit.arrow"],
-    ["collatekit.micro", "collatekit.packing"],
+    ["collatekit.loader", "collatekit.micro", "collatekit.packing"],
     ["collatekit.inference", "collatekit.hf"],
     ["collatekit.doctor", "collatekit.invariance", "collatekit.masking"],
     ["collatekit"],

@@ -12,6 +12,7 @@ from .containers import Packed, Padded
 from .doctor import Diagnosis, diagnose
 from .inference import predict
 from .invariance import InvarianceReport, check_invariance
+from .loader import ResumableLoader
 from .micro import MicroBatches
 from .packing import PackBatchSampler
 from .rules import Keep, Maybe, Pack, Pad, Resize, Stack
@@ -48,6 +49,7 @@ __all__ = [
     "Pad",
     "Padded",
     "Resize",
+    "ResumableLoader",
     "Stack",
     "UnsupportedOperation",
     "attention",

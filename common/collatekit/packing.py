@@ -19,6 +19,9 @@ _NOISES = (0.1, 0.03, 0.0)
 class PackBatchSampler(EpochSampler):
     """Yield lists of indices whose `lengths` add up to at most `budget`, and nearly to it.
 
+    `shuffle`, `seed`, `rank` and `world_size` are as for `BucketBatchSampler`. Batches hold
+    different numbers of samples, so divide a summed loss by `mean_batch_size`.
+
     >>> list(PackBatchSampler([6, 5, 3, 2], budget=8, shuffle=False))
     [[0, 3], [1, 2]]
     """
@@ -30,8 +33,8 @@ class PackBatchSampler(EpochSampler):
         budget: int,
         shuffle: bool = True,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         check_budget(budget)
         super().__init__(shuffle, seed, rank, world_size)

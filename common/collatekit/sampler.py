@@ -24,6 +24,10 @@ class BucketBatchSampler(EpochSampler):
     A batch holds at most `batch_size` samples, and `len(batch) * cost(largest size in each dim)`
     stays within `budget`; give either or both. Pass it to a DataLoader as `batch_sampler`.
     `shapes` is how many padded shapes to fit to the data, or lists them, for `Pad(shapes=...)`.
+    Inside a process group, `rank` and `world_size` must say which share of the batches to take.
+
+    Under a budget, batches hold different numbers of samples. So sum the loss and divide it by
+    `mean_batch_size`: a mean over the batch would give large samples more weight.
 
     >>> list(BucketBatchSampler([9, 2, 8, 3], batch_size=2, shuffle=False))
     [[0, 2], [1, 3]]
@@ -41,8 +45,8 @@ class BucketBatchSampler(EpochSampler):
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         shapes: int | Sequence[Any] | None = None,
     ) -> None:
         if batch_size is None and budget is None:
@@ -63,7 +67,7 @@ class BucketBatchSampler(EpochSampler):
             self._plan_shapes(shapes)
             return
         if drop_last and batch_size is not None:
-            self._kept -= self._kept % (batch_size * world_size)
+            self._kept -= self._kept % (batch_size * self.world_size)
         self._oversized = self._find_oversized()
         self._total = self._count_batches()
 
@@ -71,6 +75,9 @@ class BucketBatchSampler(EpochSampler):
         limits = (self._capacity.max_samples, self._capacity.budget)
         own = (self.seed, self.shuffle, self._kept, self._total, self.world_size, *limits)
         return (*own, len(self.shapes)) if self.shapes else own
+
+    def _samples_per_epoch(self) -> int:
+        return self._kept
 
     def _plan_shapes(self, shapes: Any) -> None:
         """Give each sample its shape, and each shape its number of batches."""

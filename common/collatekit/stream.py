@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ._core.grouping import Cost
+from ._core.epochs import TooFewSamples
+from ._core.grouping import Cost, Groups
+from ._core.ranks import as_share, require_one_process
 from ._core.sizes import check_integer
 from .sampler import BucketBatchSampler
 
@@ -22,6 +24,8 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
     """Yield lists of samples of similar `size_of(sample)`, holding `buffer` samples at a time.
 
     It yields whole batches, so give the DataLoader `batch_size=None` and your `collate_fn`.
+    Inside a process group, `rank` and `world_size` must be given. Every rank then reads the same
+    samples in the same order, and takes equally many of the batches.
 
     >>> sorted(BucketStream(["a", "long", "b", "wide"], len, batch_size=2))
     [['a', 'b'], ['long', 'wide']]
@@ -29,6 +33,9 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
 
     _shared: torch.Tensor
     _times_set: int
+    # For a stream that was pickled without them.
+    rank, world_size = 0, 1
+    _rank_is_given = True
 
     def __init__(
         self,
@@ -40,12 +47,19 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
         buffer: int = 10_000,
         seed: int = 0,
         cost: Cost = math.prod,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
+        self._rank_is_given = rank is not None and world_size is not None
+        if not self._rank_is_given:
+            require_one_process(self)
+        self.rank, self.world_size = as_share(rank, world_size)
         self._limits: dict[str, Any] = {"batch_size": batch_size, "budget": budget, "cost": cost}
-        BucketBatchSampler([], seed=seed, **self._limits)  # checks the arguments
-        check_integer("buffer", buffer, batch_size or 1)
+        self._steps([], seed)  # checks the arguments
+        per_step = (batch_size or 1) * self.world_size
+        check_integer("buffer", buffer, per_step)
         self.iterable, self.size_of, self.seed = iterable, size_of, seed
-        self.buffer = buffer - buffer % (batch_size or 1)  # so that every batch is full
+        self.buffer = buffer - buffer % per_step  # so that every batch is full
         self._epoch, self._epoch_is_set, self._started = 0, False, False
         self.__setstate__({})
 
@@ -61,14 +75,23 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
         self._shared[1] += 1
 
     def __iter__(self) -> Iterator[list[Sample]]:
+        if not self._rank_is_given:  # the group may have formed since the stream was made
+            require_one_process(self)
         epoch, times_set, _ = self._shared.tolist()
         if times_set != self._times_set:
             self._epoch, self._epoch_is_set, self._times_set = epoch, True, times_set
         stream, worker = [self.seed % 2**64, self._epoch], get_worker_info()
         self._epoch += 1
-        if worker:
-            # A worker counts epochs on a copy, so the loader's seed, new each epoch, stands in.
-            stream.append(worker.id if self._epoch_is_set else worker.seed)
+        # A worker counts epochs on a copy, so the loader's seed, new each epoch, stands in. That
+        # seed may differ between ranks, which must agree on the batches: there it sets their order.
+        reorder = None
+        if worker and self._epoch_is_set:
+            stream.append(worker.id)
+        elif worker and self.world_size > 1:
+            stream.append(worker.id)
+            reorder = np.random.default_rng(worker.seed)
+        elif worker:
+            stream.append(worker.seed)
         if not worker or isinstance(self.iterable, IterableDataset):  # which shares itself out
             samples = iter(self.iterable)
         elif isinstance(self.iterable, Sequence):
@@ -84,17 +107,31 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
             self._refuse_if_used([size for size, _ in held])
         rng = np.random.default_rng(stream)
         while True:
-            sizes = [size for size, _ in held]
-            batches = list(BucketBatchSampler(sizes, seed=int(rng.integers(2**63)), **self._limits))
+            steps = self._steps([size for size, _ in held], int(rng.integers(2**63)))
             ended = len(held) < self.buffer
-            # One batch waits for the next round, so that a last sample isn't left alone.
-            waiting = batches.pop() if not ended and len(batches) > 1 else []
-            for batch in batches:
-                yield [held[index][1] for index in batch]
+            # One step waits for the next round, so that a last sample isn't left alone.
+            waiting = steps.pop() if not ended and len(steps) > 1 else []
+            if reorder:
+                reorder.shuffle(steps)
+            for step in steps:
+                yield [held[index][1] for index in sorted(step[self.rank].tolist())]
             if ended:
                 return
-            held = [held[index] for index in waiting]
+            held = [held[index] for batch in waiting for index in sorted(batch.tolist())]
             held += ((self.size_of(x), x) for x in islice(samples, self.buffer - len(held)))
+
+    def _steps(self, sizes: list[Any], seed: int) -> list[Groups]:
+        """One buffer's steps, each with a batch for every rank."""
+        share = {"rank": self.rank, "world_size": self.world_size}
+        try:
+            sampler = BucketBatchSampler(sizes, seed=seed, **share, **self._limits)
+        except TooFewSamples:
+            raise ValueError(
+                f"The last {len(sizes)} samples of this BucketStream, or of one worker's share, "
+                f"can't be split so that {self.world_size} ranks take the same number of steps.\n"
+                "Fix: use fewer ranks or workers, or a larger batch_size or budget."
+            ) from None
+        return sampler._plan(epoch=0)
 
     def _refuse_if_used(self, first_sizes: list[Any]) -> None:
         """A forked worker gets a generator unused, but not the file that it may be reading."""

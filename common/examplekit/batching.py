@@ -29,7 +29,7 @@ def batch_sampler(
     shapes: int | None = None,
 ) -> Iterable[list[int]]:
     """This rank's batches. A sample far larger than the rest shares its batch with few or none."""
-    shares = {"rank": ranks.rank(), "world_size": ranks.count()} if training else {}
+    rank, world_size = (ranks.rank(), ranks.count()) if training else (0, 1)
     costs = [cost(np.atleast_1d(size).tolist()) for size in sizes]
     # The size that a whole batch of samples reaches, or half of a small data set.
     full = heapq.nlargest(min(args.batch_size or 1, len(costs) // 2 + 1), costs)[-1:]
@@ -50,7 +50,8 @@ def batch_sampler(
                 shuffle=training,
                 seed=args.seed,
                 shapes=shapes,
-                **shares,  # type: ignore[arg-type]
+                rank=rank,
+                world_size=world_size,
             )
     except ValueError:
         raise too_few_for_ranks(len(sizes)) from None

@@ -131,3 +131,28 @@ def test_micro_batches_name_the_sample_that_does_not_fit():
         split([[1], [1] * 5])
     with pytest.raises(CollateError, match=r"holds samples \[1, 2\].*sample 1 is \[1, 3\]"):
         split([torch.ones(4, 2), torch.ones(1, 2), torch.ones(1, 3)])
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9))),
+    st.integers(1, 5),
+    st.sampled_from([math.prod, sum]),
+)
+def test_the_number_of_parts_follows_from_the_number_of_samples_alone(sizes, count, cost):
+    parts = MicroBatches(list, sizes.__getitem__, parts=count, cost=cost)(range(len(sizes)))
+    assert len(parts) == min(count, len(sizes))
+    assert all(parts)
+    assert sorted(index for part in parts for index in part) == list(range(len(sizes)))
+
+
+def test_a_fixed_number_of_parts_groups_by_size_and_keeps_to_the_budget():
+    lengths = [2, 50, 2, 10, 10, 2, 10, 2, 10, 10]
+    assert MicroBatches(list, int, parts=3, budget=50)(lengths) == [[50], [10] * 5, [2] * 4]
+    with pytest.raises(CollateError, match="needs 3 parts"):
+        MicroBatches(list, int, parts=2, budget=50)(lengths)
+
+
+@pytest.mark.parametrize("options", [{}, {"parts": "any"}, {"parts": 0}, {"parts": "all"}])
+def test_micro_batches_need_a_budget_or_a_number_of_parts(options):
+    with pytest.raises(ValueError, match="parts"):
+        MicroBatches(Pad(), len, **options)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from collatekit import BucketBatchSampler
+from collatekit import BucketBatchSampler, PackBatchSampler
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 500)
 IMAGES = np.random.default_rng(0).lognormal(4, 0.6, (2000, 2)).astype(int)
@@ -203,3 +203,18 @@ def test_a_state_saved_under_another_cost_is_refused(other):
     twin.load_state_dict(saving.state_dict())
     assert twin.state_dict() == saving.state_dict()
     assert list(twin) == list(batches)
+
+
+@pytest.mark.parametrize("kind", [BucketBatchSampler, PackBatchSampler])
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_sum_over_the_mean_batch_size_weighs_long_and_short_samples_alike(kind, world):
+    sizes, is_long = [40, 400] * 200, np.array([0, 1] * 200)
+    ranks = [kind(sizes, budget=4000, rank=rank, world_size=world) for rank in range(world)]
+    batches = [batch for sampler in ranks for batch in sampler]
+    weighed = [is_long[batch].sum() / ranks[0].mean_batch_size for batch in batches]
+    assert np.mean(weighed) == pytest.approx(0.5)
+    assert np.mean([is_long[batch].mean() for batch in batches]) > 0.8  # what a mean loss sees
+
+
+def test_the_mean_batch_size_leaves_out_what_is_dropped():
+    assert BucketBatchSampler(LENGTHS, batch_size=32, drop_last=True).mean_batch_size == 32

@@ -111,3 +111,36 @@ def test_set_epoch_reaches_persistent_workers():
         orders.append(list(lasting))
         assert orders[-1] == list(fresh)
     assert orders[0] == orders[2] != orders[1]
+
+
+@given(
+    st.integers(3, 200),
+    st.integers(24, 70),
+    st.sampled_from([{"batch_size": 4}, {"budget": 50}]),
+    st.integers(2, 3),
+)
+def test_ranks_take_equal_steps_and_share_out_every_sample(count, buffer, limit, world):
+    shares = [
+        list(BucketStream(SAMPLES[:count], len, buffer=buffer, rank=r, world_size=world, **limit))
+        for r in range(world)
+    ]
+    assert len({len(share) for share in shares}) == 1
+    assert sorted(x for share in shares for batch in share for x in batch) == SAMPLES[:count]
+
+
+@pytest.mark.parametrize("source", [SAMPLES, SharedOut()])
+def test_ranks_agree_on_the_batches_though_their_workers_have_other_seeds(source):
+    loaders = [
+        in_two_workers(BucketStream(source, len, budget=50, buffer=64, rank=rank, world_size=2))
+        for rank in (0, 1)
+    ]
+    epochs = [[list(loader) for loader in loaders] for _ in range(2)]
+    for first, second in epochs:
+        assert len(first) == len(second)
+        assert sorted(itertools.chain(*first, *second)) == SAMPLES
+    assert epochs[0] != epochs[1]
+
+
+def test_an_end_that_cannot_go_round_the_ranks_is_refused():
+    with pytest.raises(ValueError, match="last 3 samples of this BucketStream"):
+        list(BucketStream(SAMPLES[:3], len, batch_size=1, rank=0, world_size=2))

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from itertools import chain
 
 import pytest
 import torch
@@ -31,14 +32,41 @@ def test_both_libraries_move_padded_and_packed_batches(script):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_reshuffles_validates_every_epoch_and_resumes_at_its_epoch(script, tmp_path):
-    straight, resumed = script.Module(), script.Module()
-    script.fit(straight)
-    assert [sorted(seen) for seen in straight.seen["validation"].values()] == [EVERY] * 4
-    assert len({tuple(seen) for seen in straight.seen["train"].values()}) == 4
-    script.fit(script.Module(), epochs=2).save_checkpoint(tmp_path / "two.ckpt")
-    script.fit(resumed, checkpoint=tmp_path / "two.ckpt")
-    assert resumed.seen["train"][3] == straight.seen["train"][3]
+def test_lightning_reshuffles_and_validates_every_epoch(script):
+    module = script.Module()
+    script.fit(module)
+    assert [sorted(seen) for seen in module.seen["validation"].values()] == [EVERY] * 4
+    assert len({tuple(seen) for seen in module.seen["train"].values()}) == 4
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("saved", ["after an epoch", "after validation", "last step", "mid-epoch"])
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_with_the_next_batch(script, tmp_path, saved, workers):
+    twin = BucketBatchSampler(SIZES, budget=60)
+    batches = [batch for _ in range(4) for batch in twin]
+    steps = 2 * len(twin) + (3 if saved == "mid-epoch" else 0)
+    when = {"every_n_train_steps": steps}
+    if saved.startswith("after"):
+        when = {"save_on_train_epoch_end": saved == "after an epoch"}
+    saving = script.lightning.pytorch.callbacks.ModelCheckpoint(
+        tmp_path, "{step}", save_top_k=-1, **when
+    )
+    script.fit(script.Module(workers), epochs=3, callbacks=[saving])
+    resumed = script.Module(workers)
+    script.fit(resumed, checkpoint=tmp_path / f"step={steps}.ckpt")
+    assert list(chain(*resumed.seen["train"].values())) == list(chain(*batches[steps:]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_state_under_accelerates_loader_loses_nothing_though_it_reads_a_batch_ahead(script):
+    accelerator = script.accelerate.Accelerator(cpu=True)
+    sampler, resumed = (BucketBatchSampler(SIZES, batch_size=8) for _ in range(2))
+    seen = []
+    for batch in accelerator.prepare(DataLoader(EVERY, batch_sampler=sampler)):
+        seen += batch.tolist()
+        resumed.load_state_dict(sampler.state_dict())
+        assert sorted({*seen, *chain(*resumed)}) == EVERY
 
 
 def test_accelerate_reshuffles(script):

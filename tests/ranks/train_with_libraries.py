@@ -10,31 +10,35 @@ import lightning
 import torch
 from torch.utils.data import DataLoader
 
-from collatekit import BucketBatchSampler, Collate, Pack, Pad, to_device
+from collatekit import BucketBatchSampler, Collate, Pack, Pad, ResumableLoader, to_device
 
 SIZES = [1 + index * 7 % 20 for index in range(53)]
 DATASET = [{"x": torch.ones(n, 1), "y": torch.ones(n), "index": i} for i, n in enumerate(SIZES)]
 
 
-def loader(**options):
+def loader(kind=DataLoader, workers=0, **options):
     sampler = BucketBatchSampler(SIZES, budget=60, **options)
-    return DataLoader(DATASET, batch_sampler=sampler, collate_fn=Collate({"x": Pad(), "y": Pack()}))
+    collate = Collate({"x": Pad(), "y": Pack()})
+    return kind(DATASET, batch_sampler=sampler, collate_fn=collate, num_workers=workers)
 
 
 class Module(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, workers=0):
         super().__init__()
+        self.workers = workers
         self.layer, self.seen = torch.nn.Linear(1, 1), {"train": {}, "validation": {}}
 
     def train_dataloader(self):
-        return loader(rank=self.global_rank, world_size=self.trainer.world_size)
+        share = {"rank": self.global_rank, "world_size": self.trainer.world_size}
+        return loader(ResumableLoader, self.workers, **share)
 
     def val_dataloader(self):
         return loader(shuffle=False, rank=self.global_rank, world_size=self.trainer.world_size)
 
     def training_step(self, batch, _):
         self.seen["train"].setdefault(self.current_epoch, []).extend(batch["index"].tolist())
-        return self.layer(batch["x"].data).sum()
+        losses = batch["x"].with_data(self.layer(batch["x"].data)).mean()  # one per sample
+        return losses.sum() / self.trainer.train_dataloader.batch_sampler.mean_batch_size
 
     def validation_step(self, batch, _):
         self.seen["validation"].setdefault(self.current_epoch, []).extend(batch["index"].tolist())
@@ -44,12 +48,13 @@ class Module(lightning.LightningModule):
 
 
 def fit(module, epochs=4, checkpoint=None, **options):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    quiet = dict.fromkeys(["logger", "enable_progress_bar"], False)
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
         use_distributed_sampler=False,
         num_sanity_val_steps=0,
+        enable_checkpointing="callbacks" in options,
         **quiet,
         **options,
     )
@@ -72,7 +77,7 @@ def with_accelerate():
 def prepared_by_accelerate():
     settings = accelerate.DataLoaderConfiguration(even_batches=False)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
-    batches = accelerator.prepare(loader())
+    batches = accelerator.prepare(loader(rank=0, world_size=1))
     return [[batch["index"].tolist() for batch in batches] for _ in range(2)]
 
 

@@ -1,6 +1,7 @@
 """What the batch samplers share: epochs of one length, ranks, and resuming."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -10,10 +11,16 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from .grouping import Groups, split_until
+from .progress import Progress
+from .ranks import as_share, require_one_process
 from .sizes import check_integer
 
 # A saved position is a place in a plan, so a change to the grouping needs a new version.
 STATE_VERSION = 2  # 1 has the same plans, and no checksum of the plan
+
+
+class TooFewSamples(ValueError):
+    """The ranks can't take equal steps without a sample being lost or repeated."""
 
 
 class EpochSampler(Sampler[list[int]]):
@@ -23,14 +30,16 @@ class EpochSampler(Sampler[list[int]]):
     _total: int  # batches in an epoch, over all ranks
     _swaps_ranks = True  # whether a step's batches go to the ranks at random
     _checksum = (-1, 0)  # the epoch that was planned last, and the checksum of its plan
+    _rank_is_given = True  # also for a sampler that was pickled without it
+    _progress: Progress | None = None  # of the latest pass
 
-    def __init__(self, shuffle: bool, seed: int, rank: int, world_size: int) -> None:
+    def __init__(self, shuffle: bool, seed: int, rank: int | None, world_size: int | None) -> None:
         check_integer("seed", seed, -math.inf)
-        check_integer("world_size", world_size, 1)
-        check_integer("rank", rank, 0)
-        if rank >= world_size:
-            raise ValueError(f"rank must be below world_size={world_size}, not {rank}.")
-        self.shuffle, self.seed, self.rank, self.world_size = shuffle, int(seed), rank, world_size
+        self._rank_is_given = rank is not None and world_size is not None
+        if not self._rank_is_given:
+            require_one_process(self)
+        self.rank, self.world_size = as_share(rank, world_size)
+        self.shuffle, self.seed = shuffle, int(seed)
         self._epoch = 0
         self._position = 0  # batches of this epoch that were drawn
         self._used = False  # whether the next pass moves on to the next epoch
@@ -47,21 +56,28 @@ class EpochSampler(Sampler[list[int]]):
         """The numbers, besides the sizes, that a saved position depends on."""
         raise NotImplementedError
 
+    def _samples_per_epoch(self) -> int:
+        return self._sizes.shape[1]
+
     def __len__(self) -> int:
         return self._total // self.world_size
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A generator, so nothing here runs until a batch is drawn.
-        if self._used:
-            self._epoch, self._position = self._epoch + 1, 0
-        self._used = True
-        epoch, start = self._epoch, self._position
-        for position, batch in enumerate(self._plan(epoch)[start:], start + 1):
-            if self._epoch == epoch and self._used:  # else a later pass or set_epoch took over
-                self._position = position
-            yield sorted(batch.tolist())
-        if self._epoch == epoch and self._used:
-            self._epoch, self._position, self._used = epoch + 1, 0, False
+        if not self._rank_is_given:  # the group may have formed since the sampler was made
+            require_one_process(self)
+        return _Pass(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_progress": None}  # no loader is drawing from a copy
+
+    @property
+    def mean_batch_size(self) -> float:
+        """Samples per batch, over an epoch and all ranks.
+
+        Divide a batch's summed loss by it, and every sample weighs the same. A mean over the
+        batch would give the samples of small batches more weight.
+        """
+        return self._samples_per_epoch() / max(self._total, 1)
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -71,17 +87,32 @@ class EpochSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A position just loaded for the same epoch is kept."""
         check_integer("epoch", epoch, 0)
+        progress = self._progress
+        if progress and progress.epoch != epoch:
+            if progress.prefetched and progress.most_steps == 0:
+                warnings.warn(
+                    f"set_epoch({epoch}) comes after the loader's workers have begun epoch "
+                    f"{progress.epoch}, so their pass keeps that order. Call it before the loader "
+                    "is iterated. With Lightning, use ResumableLoader in place of DataLoader.",
+                    stacklevel=2,
+                )
+            self._progress = None
         if self._used or epoch != self._epoch:
             self._epoch, self._position, self._used = int(epoch), 0, False
 
-    def state_dict(self) -> dict[str, int]:
-        return {
-            "version": STATE_VERSION,
-            "epoch": self._epoch,
-            "position": self._position,
-            "fingerprint": self._fingerprint,
-            "plan": self._checksum_of(self._epoch) if self._position else 0,
-        }
+    def state_dict(self, steps_done: int | None = None) -> dict[str, int]:
+        """Where to resume, so that no sample is lost.
+
+        `steps_done` is how many batches the current `for` loop over the loader has trained on.
+        Without it, a state that is taken while workers have run ahead starts its epoch again.
+        """
+        progress = self._progress
+        if steps_done is not None:
+            progress = progress or Progress(*self._next_start())
+            return self._state_at(progress.epoch, progress.position_after(steps_done))
+        if progress and progress.is_ahead:
+            return self._state_at(progress.epoch, 0)
+        return self._state_at(self._epoch, self._position)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass yield the rest of the saved epoch."""
@@ -101,6 +132,20 @@ class EpochSampler(Sampler[list[int]]):
                 f"the epoch again with set_epoch({state['epoch']})."
             )
         self._epoch, self._position, self._used = state["epoch"], state["position"], False
+        self._progress = None
+
+    def _state_at(self, epoch: int, position: int) -> dict[str, int]:
+        return {
+            "version": STATE_VERSION,
+            "epoch": epoch,
+            "position": int(position),
+            "fingerprint": self._fingerprint,
+            "plan": self._checksum_of(epoch) if position else 0,
+        }
+
+    def _next_start(self) -> tuple[int, int]:
+        """The epoch and the position at which the next pass begins."""
+        return (self._epoch + 1, 0) if self._used else (self._epoch, self._position)
 
     @cached_property
     def _fingerprint(self) -> int:
@@ -121,13 +166,13 @@ class EpochSampler(Sampler[list[int]]):
             total = math.ceil(count / self.world_size) * self.world_size
             if total <= samples:
                 return total
-        raise ValueError(
+        raise TooFewSamples(
             f"{samples} samples in {counts[-1]} batches can't be split so that "
             f"world_size={self.world_size} ranks take the same number of steps. {fix}"
         )
 
-    def _plan(self, epoch: int) -> Groups:
-        """This rank's batches."""
+    def _plan(self, epoch: int) -> list[Groups]:
+        """The epoch's steps, each with a batch for every rank."""
         if self._total == 0:
             return []
         rng = self._rng(1, epoch)
@@ -143,4 +188,56 @@ class EpochSampler(Sampler[list[int]]):
             steps[start:] = rng.permuted(shuffled, axis=1) if self._swaps_ranks else shuffled
         whole = np.concatenate([indices, counts, steps.ravel()]).astype("<i8")
         self._checksum = epoch, zlib.crc32(whole.tobytes())
-        return [groups[index] for index in steps[:, self.rank]]
+        return [[groups[index] for index in step] for step in steps.tolist()]
+
+
+class _Pass(Iterator[list[int]]):
+    """A sampler's iterator. It begins its epoch only when a batch is drawn.
+
+    torchdata's `StatefulDataLoader` saves its state with each batch that it draws, and loads it
+    after the sampler's. So this state counts the drawn batches, however far ahead they are.
+    """
+
+    def __init__(self, sampler: EpochSampler) -> None:
+        self._sampler = sampler
+        self._progress: Progress | None = None
+        self._batches: Groups = []
+
+    def __next__(self) -> list[int]:
+        sampler, progress = self._sampler, self._progress or self._begin()
+        batch = None
+        if progress.drawn < len(self._batches):
+            batch = self._batches[progress.drawn]
+            progress.drawn += 1
+        else:
+            progress.asked_past_end += 1
+        if sampler._progress is progress and sampler._used:  # or set_epoch or a pass took over
+            sampler._epoch, sampler._position = self._place()
+            sampler._used = batch is not None
+        if batch is None:
+            raise StopIteration
+        return sorted(batch.tolist())
+
+    def state_dict(self) -> dict[str, int]:
+        return self._sampler._state_at(*self._place())
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._sampler.load_state_dict(state)
+        self._progress = None
+
+    def _begin(self) -> Progress:
+        sampler = self._sampler
+        epoch, start = sampler._next_start()
+        self._batches = [step[sampler.rank] for step in sampler._plan(epoch)[start:]]
+        self._progress = sampler._progress = Progress.begin(epoch, start)
+        sampler._used = True
+        return self._progress
+
+    def _place(self) -> tuple[int, int]:
+        """The epoch and the position of the next batch."""
+        progress = self._progress
+        if progress is None:
+            return self._sampler._next_start()
+        if progress.asked_past_end:
+            return progress.epoch + 1, 0
+        return progress.epoch, progress.start + progress.drawn

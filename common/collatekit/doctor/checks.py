@@ -68,7 +68,9 @@ def table_row(found: Findings, path: Path, batch_size: int) -> Field:
     if path in found.pads and (by_index := found.sizes(path)):
         sizes = np.array(list(by_index.values()))
         row.random_padding, row.bucketed_padding = (
-            _share_of_padding(sizes, BucketBatchSampler(keys, batch_size=batch_size))
+            _share_of_padding(
+                sizes, BucketBatchSampler(keys, batch_size=batch_size, rank=0, world_size=1)
+            )
             for keys in (np.ones(len(sizes)), sizes)  # equal sizes are grouped at random
         )
     return row

@@ -1,0 +1,54 @@
+"""`ResumableLoader`: a DataLoader that Lightning resumes at the right batch, with workers too."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ._core.epochs import EpochSampler
+
+
+class ResumableLoader(DataLoader[Any]):
+    """A DataLoader whose `batch_sampler` is a `BucketBatchSampler` or a `PackBatchSampler`.
+
+    It counts the batches that it hands out, so its `state_dict()` resumes with the next one.
+
+    >>> from collatekit import BucketBatchSampler
+    >>> def make():
+    ...     sampler = BucketBatchSampler([9, 2, 8, 3], batch_size=2, shuffle=False)
+    ...     return ResumableLoader("abcd", batch_sampler=sampler)
+    >>> stopped, resumed = make(), make()
+    >>> next(iter(stopped))
+    ['a', 'c']
+    >>> resumed.load_state_dict(stopped.state_dict())
+    >>> list(resumed)
+    [['b', 'd']]
+    """
+
+    _state: dict[str, int] | None = None  # after the latest batch
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, so the workers start with the first batch. Lightning calls iter() before
+        # set_epoch(), and workers that started then would read the wrong epoch.
+        sampler = self._epoch_sampler()
+        for steps_done, batch in enumerate(super().__iter__(), 1):
+            state = sampler.state_dict(steps_done)
+            if state["position"] == len(sampler):  # between epochs, the settings may change
+                state = sampler._state_at(state["epoch"] + 1, 0)
+            self._state = state
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        return self._state or self._epoch_sampler().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._epoch_sampler().load_state_dict(state)
+        self._state = None
+
+    def _epoch_sampler(self) -> EpochSampler:
+        if not isinstance(self.batch_sampler, EpochSampler) or not self.in_order:
+            raise TypeError(
+                "ResumableLoader needs a BucketBatchSampler or a PackBatchSampler as its "
+                "batch_sampler, and in_order=True. For anything else, use a DataLoader."
+            )
+        return self.batch_sampler
