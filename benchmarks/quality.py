@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from examplekit.errors import UserError, note
+from image_variable_size.gtsrb_subset import hold_out_validation
 
 from .race import Row
 
@@ -81,6 +82,8 @@ def draw(axes: Axes, title: str, results: dict[str, list[Result]]) -> None:
 
 
 def rows(data: Path, signs_folder: Path, out: Path = Path("runs/benchmarks")) -> Iterator[Row]:
+    if not (signs_folder / "validation").exists():
+        hold_out_validation(signs_folder)
     # One image at a time gives a random padded batch's gradient, without the time for its padding.
     unpadded = ("--no-bucket", "--strategy", "per-sample")
     comparisons = [

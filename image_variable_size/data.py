@@ -1,5 +1,6 @@
 """The dataset: samples {"x": [W, H, C], "y": class}, each image of another size."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from torch.utils.data import Dataset
 
 from examplekit.args import TrainArgs, parse, require_at_least
 from examplekit.errors import UserError, note, run_command
-from examplekit.splits import Splits, complete
+from examplekit.resuming import make_splits
+from examplekit.splits import Splits
 from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import ReaderArgs, read_images
 from image_variable_size.synthetic import Patch, synthetic_splits
@@ -42,8 +44,15 @@ class DataArgs(ReaderArgs, TrainArgs):
 
 
 def load_splits(args: DataArgs) -> Splits[Source]:
-    found: dict[str, Any] = read_images(Path(args.data), args) if args.data else synthetic_splits()
-    return complete(found, args.seed, args.limit)
+    def read() -> dict[str, Any]:
+        return read_images(Path(args.data), args) if args.data else synthetic_splits()
+
+    return make_splits(args, read, input_of=_hash_of_pixels)
+
+
+def _hash_of_pixels(image: Source) -> object:
+    """The same for copies under another name, in another format or with other metadata."""
+    return image.shape, hashlib.sha256(image.load().tobytes()).digest()
 
 
 def class_names(splits: Splits[Source]) -> list[str]:

@@ -98,7 +98,7 @@ class Args(DataArgs):
 def main(argv: Sequence[str] | None = None) -> None:
     args = kit.parse_training(Args, argv)
     run = kit.Run(args, default_epochs=20 if args.data else 3)
-    splits = run.keep_splits(load_splits(args))
+    splits = load_splits(args)
     classes, channels = class_names(splits), splits.train[0].shape[0]
     print(f"read {args.data or 'synthetic patches'}: {len(classes)} classes, {channels} channels")
     # A stock net takes collatekit's batches, whose sizes stay on the CPU.

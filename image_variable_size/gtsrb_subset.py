@@ -14,9 +14,11 @@ import tyro
 from examplekit.args import parse
 from examplekit.errors import UserError, run_command
 from examplekit.files import new_folder
+from examplekit.splits import SPLIT_NAMES
 
 FRAMES_PER_TRACK = 5
 TEST_SHARE = 0.2
+VALIDATION_SHARE = 0.1  # of the other tracks
 FRAME = re.compile(r"(?:.*/)?(?P<label>\d{5})/(?P<track>\d{5})_\d{5}\.ppm")
 
 
@@ -51,6 +53,19 @@ def choose(names: list[str], rng: random.Random) -> dict[str, str]:
     return places
 
 
+def hold_out_validation(folder: Path, seed: int = 0) -> None:
+    """Move whole tracks of each class from `folder`/train to `folder`/validation."""
+    rng = random.Random(seed)
+    for source in sorted((folder / "train").iterdir()):
+        tracks = sorted({frame.name.partition("_")[0] for frame in source.iterdir()})
+        count = max(1, round(VALIDATION_SHARE * len(tracks)))
+        for track in rng.sample(tracks, min(count, len(tracks) - 1)):
+            target = folder / "validation" / source.name
+            target.mkdir(parents=True, exist_ok=True)
+            for frame in sorted(source.glob(f"{track}_*")):
+                frame.rename(target / frame.name)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(Args, argv)
     try:
@@ -64,10 +79,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             for name, place in places.items():
                 (folder / place).parent.mkdir(parents=True, exist_ok=True)
                 (folder / place).write_bytes(archive.read(name))
+            hold_out_validation(folder, args.seed)
     except zipfile.BadZipFile as error:
         raise UserError(f"{args.archive}: {error}. Download the archive again.") from None
-    test = sum(place.startswith("test") for place in places.values())
-    print(f"wrote {len(places) - test:,} training and {test:,} test images to {args.out}")
+    counts = (f"{len(list(args.out.glob(f'{split}/*/*'))):,} {split}" for split in SPLIT_NAMES)
+    print(f"wrote {', '.join(counts)} images to {args.out}")
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ from torch.utils.data import Dataset
 
 from examplekit.args import TrainArgs, parse
 from examplekit.errors import run_command
-from examplekit.splits import Splits, complete
+from examplekit.resuming import make_splits
+from examplekit.splits import Splits
 from seq2seq_translation.readers import Pair, ReaderArgs, read_pairs
 from seq2seq_translation.synthetic import synthetic_splits
-from seq2seq_translation.vocab import Vocabulary
+from seq2seq_translation.vocab import Vocabulary, tokenise
 
 
 class TranslationDataset(Dataset[dict[str, Tensor]]):
@@ -44,8 +45,11 @@ class DataArgs(ReaderArgs, TrainArgs):
 
 def load_splits(args: DataArgs) -> tuple[Splits[Pair], Vocabulary]:
     """The pairs, and the vocabulary of those that are trained on."""
-    found = read_pairs(args.data, args) if args.data else synthetic_splits()
-    splits = complete(found, args.seed, args.limit)
+
+    def read() -> dict[str, list[Pair]]:
+        return read_pairs(args.data, args) if args.data else synthetic_splits()
+
+    splits = make_splits(args, read, input_of=lambda pair: tuple(tokenise(pair[0])))
     return splits, Vocabulary.from_pairs(splits.train)
 
 

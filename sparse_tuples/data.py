@@ -3,9 +3,10 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import tyro
 from torch import Tensor
@@ -13,7 +14,8 @@ from torch.utils.data import Dataset
 
 from examplekit.args import TrainArgs, parse
 from examplekit.errors import note, run_command
-from examplekit.splits import Splits, complete
+from examplekit.resuming import make_splits, saved_run
+from examplekit.splits import Splits
 from sparse_tuples.readers import ReaderArgs, read_records
 from sparse_tuples.records import Record
 from sparse_tuples.synthetic import synthetic_splits
@@ -39,13 +41,34 @@ class DataArgs(ReaderArgs, TrainArgs):
 
 
 def load_splits(args: DataArgs) -> Splits[Record]:
-    found = read_records(Path(args.data), args) if args.data else synthetic_splits()
-    return replace(complete(found, args.seed, args.limit), identify=_identity)
+    def read() -> dict[str, list[Record]]:
+        return read_records(Path(args.data), args) if args.data else synthetic_splits()
+
+    return make_splits(args, read, input_of=_bag, identify=_identity)
+
+
+def _bag(record: Record) -> object:
+    """A record as the model sees it: in float32, and with its ids in no order."""
+    (_, span, ids, _, weights), _ = record
+    return span, *sorted(zip(ids, weights.astype(np.float32).tolist(), strict=True))
 
 
 def _identity(record: Record) -> object:
     (count, span, ids, entropy, weights), target = record
     return count, span, ids, round(entropy, 3), weights, target  # a logarithm's last bit varies
+
+
+def target_origin(args: TrainArgs, train: list[Record]) -> list[float]:
+    """What the model's targets count from. In float32, 1.7e9 and 1.7e9 + 60 are one number."""
+    targets = np.stack([target for _, target in train])  # [N, K]
+    if saved := saved_run(args):
+        origin = saved["setup"].get("origin", [])
+        return origin if len(origin) == targets.shape[1] else [0.0] * targets.shape[1]
+    return np.median(targets, axis=0).tolist()
+
+
+def counted_from(origin: list[float], records: list[Record]) -> list[Record]:
+    return [(features, target - origin) for features, target in records]
 
 
 def known_ids(records: list[Record]) -> Tensor:

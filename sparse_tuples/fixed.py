@@ -11,7 +11,15 @@ from torch.utils.data import DataLoader
 import examplekit as kit
 from sparse_tuples.batches import make_collate, make_sampler, to_inputs, view
 from sparse_tuples.collate import collate
-from sparse_tuples.data import DataArgs, Record, SparseDataset, known_ids, load_splits
+from sparse_tuples.data import (
+    DataArgs,
+    Record,
+    SparseDataset,
+    counted_from,
+    known_ids,
+    load_splits,
+    target_origin,
+)
 from sparse_tuples.model import BagRegressor
 from sparse_tuples.scores import score
 
@@ -65,9 +73,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = args.data or "synthetic records"
     print(f"read {name}: {len(ids):,} distinct ids, {targets} target(s)")
     plain = args.strategy == "pack" and not args.collatekit
+    origin = target_origin(args, splits.train)
 
     def loader(records: list[Record], training: bool = False) -> DataLoader[Any]:
-        dataset = SparseDataset(records)
+        dataset = SparseDataset(counted_from(origin, records))
         return DataLoader(
             dataset,
             batch_sampler=make_sampler(args.strategy, args, dataset.sizes, training),
@@ -78,12 +87,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # The baseline knows no ids: it is the same model on the three scalars alone.
     model, scalars_alone = BagRegressor(ids, targets), BagRegressor(ids[:0], targets)
-    everything = collate(splits.train)
+    everything = collate(counted_from(origin, splits.train))
     model.fit_scales(everything["scalars"], everything["target"])
     scalars_alone.fit_scales(everything["scalars"], everything["target"])
 
     train, validation = loader(splits.train, training=True), loader(splits.validation)
-    training = run.start(model, splits, setup={"targets": targets})
+    training = run.start(model, splits, setup={"targets": targets, "origin": origin})
     fit(training, train, validation)
     baseline = run.start_aside("baseline", scalars_alone)
     fit(baseline, train, validation)

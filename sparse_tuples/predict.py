@@ -1,5 +1,6 @@
 """Predict the targets of records with a saved run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,14 @@ def forward(model: BagRegressor, batch: dict[str, torch.Tensor]) -> torch.Tensor
     return model(scalars, batch["ids"], shares, batch["offsets"])
 
 
+def digits(origin: float, scale: float) -> int:
+    """Seven, and more for a target that lies far from 0 beside its spread."""
+    if origin == 0:
+        return 7
+    more = int(math.log10(max(1, abs(origin) / scale))) if scale else math.inf
+    return int(min(7 + more, 15))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_prediction(Args, argv)
     setup, weights = load_trained(args.run, "sparse_tuples")
@@ -39,9 +48,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     placed = [record for name in args.inputs for record in read_file(Path(name), args)]
     records = [(features, ()) for _, (features, _) in placed]
+    origin = setup.get("origin", [0.0] * setup["targets"])
+    precision = list(map(digits, origin, model.target_scale.tolist()))
     # Packed batches have no padding, so there is nothing to gain from giving their sizes.
     for prediction in predict(model, records, collate, batch_size=args.batch_size, forward=forward):
-        print(" ".join(f"{value:.7g}" for value in prediction.tolist()))
+        values = prediction + torch.tensor(origin, dtype=torch.float64)
+        print(" ".join(f"{x:.{n}g}" for x, n in zip(values.tolist(), precision, strict=True)))
 
 
 if __name__ == "__main__":

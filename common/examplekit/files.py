@@ -1,5 +1,6 @@
 """Write a file or a folder so that neither a kill nor another process leaves it half done."""
 
+import atexit
 import errno
 import os
 import sys
@@ -50,10 +51,13 @@ def lock(path: Path) -> Callable[[], None] | None:
         pass  # a file system without locks
 
     def release() -> None:
+        if file.closed:  # by now the path may be another process's lock
+            return
         file.close()
         with suppress(OSError):
             path.unlink()
 
+    atexit.register(release)  # after a failure too
     return release
 
 

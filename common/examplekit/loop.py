@@ -99,6 +99,7 @@ class Training:
             fused=device.type in ("cpu", "cuda"),
         )
         self.progress = Progress()
+        self._weight = 1.0  # of the current batch
         # `Run` logs and saves through these.
         self.after_step: Callable[[int, float], None] = lambda step, loss: None
         self.after_epoch: Callable[[], None] = lambda: None
@@ -120,6 +121,8 @@ class Training:
         epoch, started = len(self.progress.history), time.perf_counter()
         sampler: Any = loader.batch_sampler
         sampler.set_epoch(epoch)
+        weights = _step_weights([len(indices) for indices in sampler])
+        sampler.set_epoch(epoch)  # again, since a pass over the sampler uses its epoch up
         self._bar = tqdm(
             total=len(loader),
             desc=f"{self.label} {epoch + 1}/{self.last_epoch}",
@@ -128,9 +131,11 @@ class Training:
             disable=ranks.rank() > 0,
         )
         self._open_bar.enter_context(self._bar)  # it stays, to show the validation score
-        for batch in loader:
+        for batch, weight in zip(loader, weights, strict=True):
+            self._weight = weight
             self.optimizer.zero_grad()
-            yield to_device(batch, self.device, non_blocking=True)
+            # On CUDA only: Apple's GPUs may read the batch after it has been freed.
+            yield to_device(batch, self.device, non_blocking=self.device.type == "cuda")
             self._bar.update()
         self._log()
         self.progress.seconds += time.perf_counter() - started
@@ -138,7 +143,7 @@ class Training:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """For the forward pass. bfloat16 has the range of float32, so the loss needs no scaler."""
+        """For the forward pass, in bfloat16. On CUDA, autocast runs cuDNN's LSTM in float16."""
         # Under autocast, oneDNN's LSTM fails on a CPU that has no bfloat16 instructions.
         has_lstm = self.amp and any(isinstance(layer, nn.LSTM) for layer in self.model.modules())
         with (
@@ -162,10 +167,12 @@ class Training:
         own = torch.as_tensor(total, dtype=torch.float32, device=self.device).detach()
         loss, terms = ranks.add_up(torch.stack([own, torch.full_like(own, count)]))
         ranks.add_up_gradients(self.model)
-        for parameter in self.model.parameters():
-            if parameter.grad is not None:
-                parameter.grad /= terms  # the mean over the real targets of all ranks
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        for gradient in gradients:
+            gradient /= terms  # the mean over the real targets of all ranks
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=1.0)
+        for gradient in gradients:
+            gradient *= self._weight  # after clipping, which would undo it
         self.progress.steps += 1
         self._unlogged.append((self.progress.steps, torch.stack([loss, terms, norm])))
         if len(self._unlogged) >= self.steps_per_log:
@@ -242,6 +249,16 @@ class Training:
                     "checkpoint is kept. A value that isn't finite usually means that "
                     f"--lr {self.lr:g} is too high, or that the data holds extreme values."
                 )
+
+
+def _step_weights(batch_sizes: list[int]) -> list[float]:
+    """Each step's samples on all ranks, over the average step's.
+
+    With --budget, small samples come in large batches, and a mean alone would make them count less.
+    """
+    samples = [sum(step) for step in zip(*ranks.gather(batch_sizes), strict=True)]
+    total = sum(samples)
+    return [count * len(samples) / total for count in samples]
 
 
 def _padded_area(batch: Padded) -> int:

@@ -1,14 +1,40 @@
-"""Whether a saved run may go on with these flags and this data."""
+"""The splits that a saved run had, and whether it may go on with these flags and this data."""
 
 import json
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .args import flag
+from .args import TrainArgs, flag
 from .errors import UserError, note
-from .splits import Splits
+from .older_runs import is_older_run, reading_as
+from .run_folder import CHECKPOINT, FORMAT_VERSION, load_checkpoint
+from .splits import Sample, Splits, complete
 
-_MAY_CHANGE = ("epochs", "data", "plain")  # the data is compared by its content
+_MAY_CHANGE = ("epochs", "data", "encoding", "plain")  # the data is compared by its content
+
+
+def saved_run(args: TrainArgs) -> dict[str, Any] | None:
+    """The checkpoint that --resume goes on from."""
+    if args.resume and args.out and (args.out / CHECKPOINT).exists():
+        return load_checkpoint(args.out, args.example)
+    return None
+
+
+def make_splits(
+    args: TrainArgs,
+    read: Callable[[], dict[str, list[Sample]]],
+    input_of: Callable[[Sample], Hashable],
+    identify: Callable[[Sample], Any] = lambda sample: sample,
+) -> Splits[Sample]:
+    """The splits that `read` finds, and the missing ones cut. With --resume, the saved run's."""
+    saved = saved_run(args)
+    with reading_as(saved["first_version"] if saved else FORMAT_VERSION):
+        # Older runs cut sample by sample.
+        splits = complete(read(), args.seed, args.limit, None if is_older_run() else input_of)
+    splits = replace(splits, identify=identify)
+    return splits.as_before(saved["data"]) if saved and saved["version"] > 1 else splits
 
 
 def check_resumable(

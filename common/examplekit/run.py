@@ -16,7 +16,7 @@ from .batching import ordinary_batch
 from .errors import UserError, note
 from .files import lock, write_atomically
 from .loop import Metrics, Task, Training, View, seed_torch
-from .resuming import check_resumable
+from .resuming import check_resumable, saved_run
 from .splits import Sample, Splits
 from .tracking import Tracker
 
@@ -37,7 +37,7 @@ class Run:
 
     def keep_splits(self, splits: Splits[Sample]) -> Splits[Sample]:
         """With --resume, the saved run's splits, even if a damaged test sample has been removed."""
-        saved = self._load()
+        saved = saved_run(self.args)
         return splits.as_before(saved["data"]) if saved and saved["version"] > 1 else splits
 
     def start(self, model: nn.Module, splits: Splits[Any], setup: dict[str, Any]) -> Training:
@@ -47,6 +47,7 @@ class Run:
         self.training = training = self.start_aside("epoch", model)
         header: dict[str, Any] = {
             "example": args.example,
+            "first_version": run_folder.FORMAT_VERSION,
             "args": args.saved() | {"epochs": self.epochs},
             "data": splits.digests(),
             "setup": setup,
@@ -65,7 +66,8 @@ class Run:
         print(f"samples: {counts}\ntraining on {devices}, into {self.folder}", flush=True)
 
         def save_and_log() -> None:
-            self._save(header, outdated=["metrics.json"])  # which would describe fewer epochs
+            # These would describe fewer epochs, or the run that is replaced.
+            self._save(header, outdated=["metrics.json", "curves.png", "batch.png"])
             self.tracker.log(training.progress.history[-1], training.progress.steps)
 
         logs = args.wandb and self.writes
@@ -149,7 +151,7 @@ class Run:
                 raise UserError(f"Another run is writing to {self.folder}. Choose another --out.")
             self._unlock = release
             run_folder.check_folder(args.out, args.resume, args.overwrite)  # one may have ended
-        if saved := self._load():
+        if saved := saved_run(args):
             check_resumable(self.folder, saved, header, splits)
             try:
                 self.training.load_state_dict(saved["training"])
@@ -157,6 +159,7 @@ class Run:
                 raise UserError(
                     f"The data differs: the model in {self.folder} doesn't fit it."
                 ) from None
+            header["first_version"] = saved["first_version"]
             header["wandb"] = saved.get("wandb", header["wandb"])
             print(f"resuming after epoch {len(self.training.progress.history)}")
         elif args.resume:
@@ -165,19 +168,17 @@ class Run:
             raise UserError(
                 f"The machines found different checkpoints. Let them all share {self.folder}."
             )
-        # The old run goes only once the new one is written. The user's own files stay.
-        self._save(header, outdated=run_folder.RUN_FILES[1:] if args.overwrite else ())
-
-    def _load(self) -> dict[str, Any] | None:
-        out = self.args.out
-        if self.args.resume and out and (out / run_folder.CHECKPOINT).exists():
-            return run_folder.load_checkpoint(out, self.args.example)
-        return None
+        if not args.overwrite:  # or the old run would be gone before the new one has an epoch
+            self._save(header, outdated=())
 
     def _save(self, header: dict[str, Any], outdated: Sequence[str]) -> None:
         if self.writes:
             state = self.training.state_dict()
-            run_folder.save_checkpoint(self.folder, header | {"training": state})
+            try:
+                run_folder.save_checkpoint(self.folder, header | {"training": state})
+            except UserError:
+                self._unlock()
+                raise
             for name in outdated:
                 (self.folder / name).unlink(missing_ok=True)
             run_folder.write_history(self.folder, self.training.progress.history)

@@ -13,7 +13,8 @@ import torch
 from .errors import UserError, note
 from .files import write_atomically
 
-FORMAT_VERSION = 2  # 1 has one hash for all of the data, and no wandb id
+# 1 has one hash for all of the data, and no wandb id. 2 has no "first_version": see older_runs.py.
+FORMAT_VERSION = 3
 CHECKPOINT = "checkpoint.pt"
 RUN_FILES = (CHECKPOINT, "metrics.json", "history.csv", "curves.png", "batch.png")
 _PARTS = {"example": str, "args": dict, "setup": dict, "training": dict, "processes": int}
@@ -89,7 +90,7 @@ def load_checkpoint(folder: Path, example: str) -> dict[str, Any]:
     if content["example"] != example:
         other = content["example"]
         raise UserError(f"{folder} is a run of {other}. Use that example's commands.")
-    return content
+    return {"first_version": version} | content
 
 
 def load_trained(folder: Path, example: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -97,7 +98,8 @@ def load_trained(folder: Path, example: str) -> tuple[dict[str, Any], dict[str, 
     content = load_checkpoint(folder, example)
     if not content["training"]["history"]:
         raise UserError(f"The run in {folder} hasn't finished an epoch. Go on with it: --resume.")
-    return content["setup"], content["training"]["best_weights"]
+    setup = content["setup"] | {"first_version": content["first_version"]}
+    return setup, content["training"]["best_weights"]
 
 
 def write_history(folder: Path, history: list[dict[str, float]]) -> None:

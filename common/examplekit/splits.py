@@ -5,7 +5,7 @@ import json
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -173,21 +173,49 @@ def read_splits(path: Path, read: Callable[[Path], list[Sample]]) -> dict[str, l
     }
 
 
-def complete(found: dict[str, list[Sample]], seed: int, limit: int | None) -> Splits[Sample]:
-    """Take each missing split from the training data, then keep `limit` training samples."""
-    train = found["train"]
+def complete(
+    found: dict[str, list[Sample]],
+    seed: int,
+    limit: int | None,
+    input_of: Callable[[Sample], Hashable] | None = None,
+) -> Splits[Sample]:
+    """Take each missing split from the training data, then keep `limit` training samples.
+
+    Samples whose `input_of` is equal stay in one split, or the test would reward memorising.
+    """
+    train, splits = found["train"], dict(found)
     missing = [split for split in SPLIT_NAMES if split not in found]
-    if len(train) <= len(missing):
+    order = random.Random(seed).sample(range(len(train)), len(train))
+    by_input = defaultdict(list)
+    for index in order:
+        by_input[input_of(train[index]) if input_of and missing else index].append(index)
+    groups = list(by_input.values())
+    if len(groups) <= len(missing):
         raise UserError(
-            f"The data has {len(train)} training sample(s), too few to also make a "
+            f"The data has {len(groups)} different training input(s), too few to also make a "
             f"{' and a '.join(missing)} split from. Give at least {len(missing) + 1}."
         )
-    order = random.Random(seed).sample(range(len(train)), len(train))
     size = max(1, round(HELD_OUT_SHARE * len(train)))
-    splits = dict(found)
     for split in missing:
-        splits[split], order = [train[i] for i in sorted(order[:size])], order[size:]
-        note(f"no {split} split, so {size} of the training samples are held out for it")
+        held_out, groups = _hold_out(groups, size)
+        splits[split] = [train[i] for i in sorted(held_out)]
+        note(f"no {split} split, so {len(held_out)} of the training samples are held out for it")
+    left = {index for group in groups for index in group}
+    order = [index for index in order if index in left]
     splits["train"] = [train[i] for i in sorted(order[:limit])]
     spare = [train[i] for i in sorted(order[len(splits["train"]) :])]
     return Splits(splits["train"], splits["validation"], splits["test"], spare)
+
+
+def _hold_out(groups: list[list[int]], size: int) -> tuple[list[int], list[list[int]]]:
+    """The first groups that fit into `size`, joined, and the other groups."""
+    size = max(size, min(map(len, groups)))
+    held_out: list[int] = []
+    others = []
+    for number, group in enumerate(groups, 1):
+        is_spare = len(others) + len(groups) - number >= 2  # one each for test and training
+        if len(held_out) + len(group) <= size and (is_spare or not held_out):
+            held_out += group
+        else:
+            others.append(group)
+    return held_out, others

@@ -4,6 +4,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler, Pad, Padded
+from examplekit import loop
 from examplekit.errors import UserError
 from examplekit.loop import Training
 
@@ -97,3 +98,28 @@ def test_a_step_that_would_spoil_the_weights_stops_the_run(loss, count, words):
         with pytest.raises(UserError, match=words):
             one_pass(training, loader, lambda model, _: (loss(model.weight.sum()), count))
     assert training.model.weight.item() == before
+
+
+def test_under_a_budget_every_sample_weighs_the_same():
+    lengths = [1] * 8 + [8] * 8
+    samples = [torch.full((n, 1), n / 16) for n in lengths]
+    sampler = BucketBatchSampler(lengths, budget=8)
+    loader = DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
+    training = Training(nn.Linear(1, 1, bias=False), 1, 0.0, 0, torch.device("cpu"))
+    gradients = []
+    for _ in training.epochs():
+        for batch in training.batches(loader):
+            total = training.model(batch.data[:, 0]).sum()
+            total.backward()
+            training.step(total, len(batch))
+            gradients.append(training.model.weight.grad.item())
+    assert sum(gradients) / len(gradients) == pytest.approx((1 / 16 + 8 / 16) / 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps", "cuda"])
+def test_batches_move_without_blocking_on_cuda_only(monkeypatch, device):
+    training, loader = make()
+    training.device = torch.device(device)
+    monkeypatch.setattr(loop, "to_device", lambda batch, device, non_blocking: non_blocking)
+    for _ in training.epochs():
+        assert list(training.batches(loader)) == [device == "cuda"]

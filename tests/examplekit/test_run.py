@@ -109,6 +109,13 @@ def test_overwrite_replaces_the_run_and_keeps_other_files(run):
     assert (run / "notes.txt").read_text() == "mine"
 
 
+def test_overwrite_keeps_the_old_run_until_the_new_one_has_an_epoch(run):
+    before = {name: (run / name).read_bytes() for name in run_folder.RUN_FILES}
+    with pytest.raises(UserError, match="in epoch 1"):
+        main(flags(*QUICK, "--lr", 1e30, "--out", run, "--overwrite"))
+    assert {name: (run / name).read_bytes() for name in before} == before
+
+
 def test_without_out_each_run_gets_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folders = {run_folder.create_folder(None, "example", overwrite=False) for _ in range(3)}

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from examplekit.errors import UserError
 from examplekit.splits import complete, read_splits
@@ -70,3 +72,19 @@ def test_splits_stay_as_they_were_when_a_test_sample_goes():
         before.test[1:],
     )
     assert without(before.train[0]).digests()["train"] != before.digests()["train"]
+
+
+@given(st.lists(st.integers(0, 12), max_size=60), st.integers(0, 9))
+def test_equal_inputs_stay_in_one_split_and_no_split_is_empty(inputs, seed):
+    samples = list(enumerate([0, 1, 2, *inputs]))
+    splits = complete({"train": samples}, seed, None, input_of=lambda sample: sample[1])
+    parts = splits.train, splits.validation, splits.test
+    assert all(parts)
+    assert sorted(sample for part in parts for sample in part) == samples
+    assert sum(len({x for _, x in part}) for part in parts) == len({x for _, x in samples})
+
+
+def test_given_splits_stay_as_they_are_though_they_overlap():
+    found = {"train": [1, 1, 2], "validation": [1], "test": [2, 2]}
+    splits = complete(found, 0, None, input_of=int)
+    assert [splits.train, splits.validation, splits.test] == list(found.values())

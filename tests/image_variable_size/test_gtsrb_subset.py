@@ -36,7 +36,8 @@ def test_five_frames_span_each_track_and_a_fifth_of_the_tracks_are_for_testing(t
     for split, images in read_images(tmp_path / "out", ReaderArgs()).items():
         for image in images:
             tracks[split, image.label, image.path.name[:5]].append(image.shape[2] - 3)
-    assert len(tracks) == 15  # so none is in both splits
+    assert len(tracks) == 15  # so none is in two splits
+    assert [label for split, label, _ in tracks if split == "validation"] == ["00000", "00001"]
     assert [label for split, label, _ in tracks if split == "test"] == ["00000", "00001", "00001"]
     assert all([frame // 6 for frame in frames] == [0, 1, 2, 3, 4] for frames in tracks.values())
 

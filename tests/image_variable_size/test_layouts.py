@@ -125,19 +125,31 @@ def test_new_values_in_the_same_files_are_other_data(tmp_path):
         fixed.main([*write_arrays(tmp_path / "data", value=5), "--resume"])
 
 
+def write_distinct(folder, count=30):
+    for n in range(count):
+        save(folder / f"{n % 2}/{n}.ppm", Image.new("RGB", (6, 4), (n, 0, 0)))
+
+
 @pytest.mark.parametrize("mend", ["remove", "replace"])
-def test_a_run_that_a_damaged_test_image_stopped_can_be_finished(tmp_path, mend):
-    for n in range(30):
-        save(tmp_path / f"data/{n % 2}/{n}.ppm")
+def test_a_run_keeps_its_splits_when_a_test_image_is_removed_or_replaced(tmp_path, mend):
+    write_distinct(tmp_path / "data")
     options = flags("--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path / "run")
-    damaged = fixed.load_splits(fixed.Args(data=options[1])).test[0].path
-    damaged.write_bytes(damaged.read_bytes()[:-9])
-    with pytest.raises(UserError, match="Replace it, or remove it"):
-        fixed.main(options)
-    damaged.unlink() if mend == "remove" else save(damaged)
+    fixed.main(options)
+    image = fixed.load_splits(fixed.Args(data=options[1])).test[0].path
+    image.unlink() if mend == "remove" else save(image)
     fixed.main([*options, "--resume"])
     counts = {"train": 24, "validation": 3, "test": 3 - (mend == "remove")}
     assert metrics_of(tmp_path / "run")["samples"] == counts
+
+
+def test_copies_of_an_image_in_another_format_stay_in_one_split(tmp_path):
+    write_distinct(tmp_path)
+    for path in list(tmp_path.glob("*/*.ppm")):
+        save(path.with_suffix(".png"), Image.open(path))
+    splits = fixed.load_splits(fixed.Args(data=str(tmp_path)))
+    parts = splits.train, splits.validation, splits.test
+    assert [len(part) for part in parts] == [48, 6, 6]
+    assert [len({image.path.stem for image in part}) for part in parts] == [24, 3, 3]
 
 
 def chunk(kind, content):

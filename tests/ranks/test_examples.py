@@ -38,7 +38,8 @@ def make_data(folder):
 
 def command(folder, way, out, *more):
     example, *options = WAYS[way]
-    return example, flags("--data", folder / example, "--out", folder / out, *options, *more)
+    places = "--data", folder / example, "--out", folder / out, "--device", "cpu"
+    return example, flags(*places, *options, *more)
 
 
 @pytest.fixture(scope="module")
@@ -75,14 +76,17 @@ def test_the_gradient_is_that_of_one_process_on_the_joined_batch(launch, way, mo
     folder, seen, _ = launch
     fixed, model, _ = one_process(folder, way, monkeypatch)
     split = fixed.to_inputs if WAYS[way][0] == "image_variable_size" else lambda batch: [batch]
-    for steps in zip(*(rank[f"{way}, no dropout"]["steps"] for rank in seen), strict=True):
+    runs = [rank[f"{way}, no dropout"] for rank in seen]
+    usual = 25 / runs[0]["count"]  # training samples per step
+    for steps in zip(*(run["steps"] for run in runs), strict=True):
         model.load_state_dict(steps[0]["weights"])
         pieces = [piece for step in steps for piece in split(step["batch"])]
         sums, counts = zip(*(fixed.loss(model, piece) for piece in pieces), strict=True)
         model.zero_grad()
         (sum(sums) / sum(counts)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        expected = [parameter.grad for parameter in model.parameters()]
+        samples = sum(len(next(iter(fixed.view(step["batch"]).values()))) for step in steps)
+        expected = [parameter.grad * samples / usual for parameter in model.parameters()]
         for step in steps:
             torch.testing.assert_close(step["gradients"], expected, atol=1e-6, rtol=1e-4)
 
@@ -126,6 +130,7 @@ def test_two_nodes_train_as_two_processes_do_and_need_a_shared_folder_to_resume(
         shutil.copy(folder / "seq2seq_translation", disk / "pairs.csv")
     module = "seq2seq_translation.fixed"
     options = "--data", "pairs.csv", "--budget", 150, "--epochs", 2, "--out", "run"
+    options += "--device", "cpu"
 
     for node in torchrun_nodes(disks, module, *options):
         assert node.returncode == 0, node.stderr[-4000:]

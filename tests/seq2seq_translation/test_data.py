@@ -146,3 +146,11 @@ def test_hinglish_top_is_read_whole_and_has_the_known_baseline(real_data):
 def test_a_byte_that_is_not_utf8_in_a_sentence_is_refused():
     with pytest.raises(UserError, match="sentence 2: this text isn't valid UTF-8"):
         predict.read_sentences(predict.Args(run=None, inputs=("ok", "caf\udce9")))
+
+
+def test_sources_that_the_model_cannot_tell_apart_stay_in_one_split(tmp_path):
+    rows = [f"{word} {n},{word} karo\n" for n in range(30) for word in ("call", "Call", "CALL ")]
+    (tmp_path / "a.csv").write_text("English,Hinglish\n" + "".join(rows))
+    splits, _ = data.load_splits(data.DataArgs(data=str(tmp_path / "a.csv")))
+    parts = splits.train, splits.validation, splits.test
+    assert [len({source.split()[1] for source, _ in part}) for part in parts] == [24, 3, 3]

@@ -164,3 +164,38 @@ def test_an_archive_that_is_cut_short_is_named(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"1 3:1\n")[:-5])
     with pytest.raises(UserError, match=r"a\.gz can't be unpacked"):
         read_records(tmp_path / "a.gz", ReaderArgs())
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def test_copies_of_records_with_random_targets_cannot_be_predicted(tmp_path):
+    rng = np.random.default_rng(0)
+    bags = [(rng.choice(10**4, 5, replace=False), rng.normal()) for _ in range(200)]
+    records = [
+        {"ids": rng.permutation(ids).tolist(), "weights": [1] * 5, "target": target}
+        for ids, target in bags * 4
+    ]
+    file = write_records(tmp_path / "a.jsonl", records)
+    fixed.main(flags("--data", file, "--out", tmp_path, "--epochs", 5, "--lr", 0.02))
+    assert metrics_of(tmp_path)["test"]["r2"] < 0.2
+
+
+def test_targets_far_from_zero_are_learnt_and_printed_as_those_near_it_are(tmp_path, capsys):
+    def errors_and_predictions(start):
+        records = [
+            {"ids": [n % 4, 10 + n], "weights": [9, 1], "target": start + 20 * (n % 4)}
+            for n in range(100)
+        ]
+        file, run = write_records(tmp_path / "a.jsonl", records), tmp_path / str(start)
+        fixed.main(flags("--data", file, "--out", run, "--epochs", 3, "--lr", 0.1))
+        capsys.readouterr()
+        predict.main(flags("--run", run, file))
+        predictions = [float(line) - start for line in capsys.readouterr().out.split()]
+        return [metrics_of(run)["test"]["mae"], *predictions]
+
+    near, far = errors_and_predictions(0), errors_and_predictions(1.7e9)
+    assert far == pytest.approx(near, abs=1e-3)
+    assert len(set(far)) > 4

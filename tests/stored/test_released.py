@@ -75,3 +75,15 @@ def test_a_stored_sparse_run_whose_hash_differs_resumes_if_its_counts_match(
     data.write_text(data.read_text() + "\n1 1:1")
     with pytest.raises(UserError, match="data differs"):
         output_of(*resume)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_stored_run_keeps_its_splits_though_a_new_one_cuts_others(release, example, tmp_path):
+    stored = fill(stored_run(release, example, tmp_path)["checkpoint"])
+    resume = "--data", write_data(example, tmp_path)[0], "--out", tmp_path, "--resume"
+    for epochs in (2, 3):  # the second time from today's format
+        output_of(f"{example}.fixed", *resume, "--epochs", epochs)
+    # Version 1 holds no splits, and cut them as version 2 did.
+    listed = json.loads((RELEASES[1] / f"{example}.json").read_text())["checkpoint"]
+    expected = fill(listed) if stored["version"] == 1 else stored
+    assert checkpoint_of(tmp_path)["data"] == expected["data"]
