@@ -122,9 +122,10 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
 
     def _steps(self, sizes: list[Any], seed: int) -> list[Groups]:
         """One buffer's steps, each with a batch for every rank."""
-        share = {"rank": self.rank, "world_size": self.world_size}
         try:
-            sampler = BucketBatchSampler(sizes, seed=seed, **share, **self._limits)
+            sampler = BucketBatchSampler(
+                sizes, seed=seed, rank=self.rank, world_size=self.world_size, **self._limits
+            )
         except TooFewSamples:
             raise ValueError(
                 f"The last {len(sizes)} samples of this BucketStream, or of one worker's share, "

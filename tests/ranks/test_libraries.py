@@ -141,3 +141,27 @@ def test_a_padded_batch_of_a_fixed_size_compiles_once():
         batch = collate([{"x": torch.full((n,), float(n)), "y": [0.0]} for n in lengths])
         assert compiled(batch).tolist() == list(lengths)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore")
+def test_a_stateful_loader_resumes_from_a_state_that_holds_only_the_samplers_own(workers):
+    """Stored states may lack the iterator's part."""
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    class WithoutIteratorState(BucketBatchSampler):
+        def __iter__(self):
+            yield from super().__iter__()
+
+        def state_dict(self):
+            return self._state_at(self._epoch, self._position)
+
+    def loader(kind):
+        return stateful.StatefulDataLoader(
+            EVERY, batch_sampler=kind(SIZES, batch_size=8), collate_fn=list, num_workers=workers
+        )
+
+    stopped, resumed = loader(WithoutIteratorState), loader(BucketBatchSampler)
+    first = next(iter(stopped))
+    resumed.load_state_dict(stopped.state_dict())
+    assert [first, *resumed] == list(BucketBatchSampler(SIZES, batch_size=8))
