@@ -26,10 +26,12 @@ def attention(q: Packed, k: Packed, v: Packed, *, causal: bool = False) -> Packe
     if alike and all(queries + keys) and _suits_fused_kernel(q.values, v.values):
         from torch.nn.attention.varlen import varlen_attn  # which takes seconds
 
-        key, value = k.values.to(q.values.dtype), v.values.to(q.values.dtype)
+        query, key, value = (_aligned(x.values.to(q.values.dtype)) for x in (q, k, v))
         layout = q.offsets.int(), k.offsets.int(), max(queries), max(keys)
         window = (-1, 0 if causal else -1)
-        fused: Any = varlen_attn(q.values, key, value, *layout, window_size=window)
+        fused: Any = varlen_attn(query, key, value, *layout, window_size=window)
+        if fused.requires_grad:  # the backward kernel asks the same of the gradient
+            fused.register_hook(lambda gradient: None if gradient is None else _aligned(gradient))
         return q.with_values(fused)
 
     samples = zip(_heads(q, queries), _heads(k, keys), _heads(v, keys), strict=True)
@@ -40,6 +42,19 @@ def attention(q: Packed, k: Packed, v: Packed, *, causal: bool = False) -> Packe
 def _heads(x: Packed, lengths: list[int]) -> tuple[Tensor, ...]:
     """Views [1, heads, L, D]. With 4 dims, torch never holds a sample's whole L x L scores."""
     return tuple(part.transpose(1, 2) for part in x.values[None].split(lengths or [0], dim=1))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """`x` [N, heads, D], or a copy, in which each row is dense and starts on a 16-byte boundary.
+
+    Given any other layout, the fused kernels raise an error or silently read the wrong memory.
+    """
+    *row_strides, last_stride = x.stride()
+    rows_fit = all(stride and stride * x.element_size() % 16 == 0 for stride in row_strides)
+    # A subclass, such as a fake tensor, may have no address to ask for.
+    if last_stride == 1 and rows_fit and type(x) is Tensor and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _suits_fused_kernel(q: Tensor, v: Tensor) -> bool:

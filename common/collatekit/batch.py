@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ._core.devices import allows_non_blocking
 from ._core.errors import CollateError
 from ._core.records import Container, Kept, fields_of, is_from, rebuild, record_kind
 
@@ -71,8 +72,11 @@ def _split_record(batch: Any) -> list[Any] | None:
 
 
 def to_device(batch: Any, device: Device, non_blocking: bool = False) -> Any:
-    """A batch of the same structure, with its tensors on `device`. `Padded.sizes` stay behind."""
-    options = {"non_blocking": True} if non_blocking else {}
+    """A batch of the same structure, with its tensors on `device`. `Padded.sizes` stay behind.
+
+    `non_blocking` takes effect on CUDA only, since elsewhere such a copy can give wrong values.
+    """
+    options = {"non_blocking": True} if non_blocking and allows_non_blocking(device) else {}
     return map_tensors(batch, lambda part: part.to(device, **options))
 
 

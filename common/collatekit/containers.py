@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ._core.assemble import length_mask, pad_by_scatter
-from ._core.devices import send
+from ._core.devices import allows_non_blocking, send
 from ._core.dtypes import check_pad_value
 from ._core.errors import CollateError, Place
 from ._core.limits import check_padded_size
-from ._core.pooling import Pooling
+from ._core.pooling import Pooling, segment_sums
 from ._core.records import Container
-from ._core.torch_private import in_functorch_transform, register_container
+from ._core.torch_private import register_container
 from .batch import Device, map_tensors, uncollate
 
 
@@ -71,9 +71,8 @@ class Padded(_NoTensor):
     def mask(self) -> Tensor:
         """[B, *padded dims], True on real positions."""
         axes = self._axes
-        if len(axes) == 1 and _can_mask_in_numpy(self.data, self.sizes):
-            lengths, width = self.sizes.numpy()[:, 0], self.data.shape[axes[0]]
-            return torch.from_numpy(length_mask(lengths, width, self.side))
+        if len(axes) == 1 and self.data.is_cpu and (sizes := _in_numpy(self.sizes)) is not None:
+            return torch.from_numpy(length_mask(sizes[:, 0], self.data.shape[axes[0]], self.side))
         return self._mask([0, *sorted(axes)])
 
     @property
@@ -113,8 +112,7 @@ class Padded(_NoTensor):
         real = (steps if self.side == "right" else steps.flip(0)) < lengths[:, None]
         rows, columns = send(real.nonzero().T, device)
         values = self.data.movedim(axis, 1)[rows, columns].movedim(0, axis - 1)
-        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-        return Packed(values, offsets, self.dims[0])._around(values, send(offsets, device))
+        return Packed(values, _offsets_of(lengths), self.dims[0])
 
     def with_data(self, tensor: Tensor) -> "Padded":
         """The same sizes around other data, such as the embedded tokens."""
@@ -135,6 +133,7 @@ class Padded(_NoTensor):
     ) -> "Padded":
         if isinstance(device, torch.dtype):
             device, dtype = None, device
+        non_blocking = non_blocking and allows_non_blocking(device)
         data = self.data.to(device=device, dtype=dtype, non_blocking=non_blocking)
         return Padded(data, self.sizes, self.dims, self.side)
 
@@ -195,7 +194,7 @@ class Packed(_NoTensor):
         return self.offsets.diff()
 
     def _set_lengths(self, lengths: Tensor) -> None:
-        self.offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        self.offsets = _offsets_of(lengths)
 
     # The first field, since Lightning takes the first tensor's length for the batch size.
     lengths: Tensor = field(init=False, default=property(_get_lengths, _set_lengths))  # type: ignore[assignment]
@@ -205,6 +204,17 @@ class Packed(_NoTensor):
 
     _moved = (None, None)  # offsets on a device, and the lengths that they had on the CPU
     _instead = "Pass its .values with its .offsets or .batch_index, or use to_padded()."
+
+    def __post_init__(self) -> None:
+        """Offsets on the CPU follow the values to their device, where pooling needs them."""
+        items = self.values
+        while isinstance(items, Container):
+            items = items._contents()
+        if not (isinstance(items, Tensor) and isinstance(self.offsets, Tensor)):
+            return  # as for text, or for what a pytree puts in place of the tensors
+        if self.offsets.is_cpu and not items.is_cpu:
+            lengths, self.offsets = self.lengths, send(self.offsets, items.device)
+            self._moved = self.offsets, lengths  # type: ignore[assignment]
 
     @property
     def batch_index(self) -> Tensor:
@@ -256,6 +266,8 @@ class Packed(_NoTensor):
                 f"with_values got {list(tensor.shape)} for a batch of {items} items.\n"
                 f"Fix: pass one value per item along dim {self.dim}."
             )
+        if tensor.device != self.offsets.device:
+            return Packed(tensor, _offsets_of(self._host_lengths()), self.dim)
         return self._around(tensor, self.offsets)
 
     def to(
@@ -266,6 +278,7 @@ class Packed(_NoTensor):
     ) -> "Packed":
         if isinstance(device, torch.dtype):
             device, dtype = None, device
+        non_blocking = non_blocking and allows_non_blocking(device)
         values = map_tensors(self.values, lambda x: x.to(device, dtype, non_blocking=non_blocking))
         return self._around(values, self.offsets.to(device=device, non_blocking=non_blocking))
 
@@ -296,11 +309,11 @@ class Packed(_NoTensor):
         return self.lengths
 
     def _reduce(self, x: Tensor, how: str, neutral: float) -> Tensor:
-        items, owners = x.movedim(self.dim, 0), self.batch_index
-        start = items.new_full((len(self), *items.shape[1:]), neutral)
+        items = x.movedim(self.dim, 0)
         if how == "sum":
-            return start.index_add(0, owners, items)
-        owners = owners.view(-1, *[1] * (items.dim() - 1)).expand_as(items)
+            return segment_sums(items, self.offsets, self._longest_at_most())
+        start = items.new_full((len(self), *items.shape[1:]), neutral)
+        owners = self.batch_index.view(-1, *[1] * (items.dim() - 1)).expand_as(items)
         return start.scatter_reduce(0, owners, items, how)
 
     def _softmax(self, x: Tensor, dtype: torch.dtype) -> "Packed":
@@ -309,6 +322,12 @@ class Packed(_NoTensor):
 
         weights = (x - by_item(self._reduce(x.detach(), "amax", -torch.inf))).exp()
         return self.with_values((weights / by_item(self._reduce(weights, "sum", 0))).to(dtype))
+
+    def _longest_at_most(self) -> int:
+        """The longest sample's length, or all items' count where that length would take a wait."""
+        on_host = self.offsets.is_cpu or self._moved[0] is self.offsets
+        lengths = _in_numpy(self._host_lengths()) if on_host else None
+        return self._item_count() if lengths is None else int(lengths.max(initial=0))
 
     def _item_count(self) -> int:
         if isinstance(self.values, Tensor):
@@ -335,7 +354,7 @@ def tight(batch: Any) -> Any:
 
     def trim(part: Any) -> Any:
         if isinstance(part, Packed):
-            return Packed(tight(part.values), part.offsets, part.dim)
+            return part._around(tight(part.values), part.offsets)
         if not isinstance(part, Padded) or len(part) == 0:
             return part
         data = part.data
@@ -346,11 +365,21 @@ def tight(batch: Any) -> Any:
     return map_tensors(batch, trim)
 
 
-def _can_mask_in_numpy(data: Tensor, sizes: Tensor) -> bool:
-    """NumPy has less overhead per call, but a compiler or a tracer can't follow it."""
-    if torch.compiler.is_compiling() or in_functorch_transform() or torch.jit.is_tracing():
-        return False
-    return type(sizes) is Tensor and data.is_cpu and sizes.is_cpu
+def _in_numpy(sizes: Tensor) -> np.ndarray | None:
+    """NumPy has less overhead per call. None under a compiler or a tracer, which can't follow."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(sizes) is not Tensor:
+        return None
+    # Inside a torch.func transform, a tensor looks plain but has no memory of its own.
+    if not sizes.is_cpu or torch.func.debug_unwrap(sizes) is not sizes:
+        return None
+    try:
+        return sizes.numpy()
+    except RuntimeError:  # torch.func.grad wraps even the tensors that it wasn't given
+        return None
+
+
+def _offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
 def _summary(value: Any) -> str:

@@ -158,3 +158,66 @@ def test_attention_on_a_gpu_equals_the_cpus(causal):
     half = x.to("cuda", torch.float16)
     on_gpu = attention(half, half, half, causal=causal).values.cpu().float()
     assert_close(on_gpu, attention(x, x, x, causal=causal).values, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("length", [10**6, 2 * 10**7])
+def test_a_long_packed_sample_adds_up_as_exactly_as_a_padded_one(length):
+    batch = Pack()([torch.ones(3), torch.full((length,), 0.1), torch.ones(0), torch.ones(70)])
+    assert_close(batch.mean(), torch.tensor([1, 0.1, 0, 1]), rtol=2e-6, atol=0)
+    assert_close(batch.softmax().values[3], torch.tensor(1 / length), rtol=2e-6, atol=0)
+
+
+@given(st.lists(st.sampled_from([0, 1, 63, 64, 65, 128, 129, 9000]), min_size=1, max_size=6))
+def test_adding_up_in_blocks_keeps_each_item_with_its_sample(lengths):
+    # Whole numbers, which float32 adds exactly in any order.
+    samples = [torch.randint(9, (2, n)).float().requires_grad_() for n in lengths]
+    assert_same_with_gradients(Pack(dim=1)(samples).sum(), [x.sum(1) for x in samples], samples)
+
+
+ODD_LAYOUTS = {
+    "last stride of 2": lambda: torch.randn(5, 2, 16).half()[..., ::2],
+    "transposed": lambda: torch.randn(5, 8, 2).half().mT,
+    "rows of 18 bytes": lambda: torch.randn(5, 2, 9).half()[..., :8],
+    "contiguous from an odd address": lambda: torch.randn(81).half()[1:].view(5, 2, 8),
+}
+
+
+@pytest.mark.parametrize("layout", ODD_LAYOUTS)
+def test_the_fused_kernel_gets_dense_aligned_rows_forward_and_backward(layout, monkeypatch):
+    seen = []
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(_, q, k, v):
+            seen.extend([q, k, v])
+            return q.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            seen.append(gradient)
+            return gradient, None, None
+
+    monkeypatch.setattr(attend, "_suits_fused_kernel", lambda *_: True)
+    monkeypatch.setattr(
+        "torch.nn.attention.varlen.varlen_attn", lambda *x, **_: Kernel.apply(*x[:3])
+    )
+    odd, sound = ODD_LAYOUTS[layout]().requires_grad_(), torch.randn(5, 3, 2, 8).half()[:, 1]
+    x = heads(2, 3)
+    attention(*map(x.with_values, (odd, odd, sound))).values.backward(odd.detach())
+    query, key, value, gradient = seen
+    for copy in (query, key, gradient):
+        assert (copy.stride(), copy.data_ptr() % 16) == ((16, 8, 1), 0)
+        assert torch.equal(copy, odd)
+    assert value.data_ptr() == sound.data_ptr()  # a slice of a joint projection needs no copy
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_an_exported_mean_takes_any_number_of_items(samples):
+    class Mean(nn.Module):
+        def forward(self, x):
+            return x.mean()
+
+    short, long = (Pack()([torch.full((n,), 0.1)] * samples) for n in (3, 10**6))
+    shapes = ([{0: torch.export.Dim("items")}, None],)
+    program = torch.export.export(Mean(), (short,), dynamic_shapes=shapes)
+    assert_close(program.module()(long), torch.full((samples,), 0.1), rtol=2e-6, atol=0)

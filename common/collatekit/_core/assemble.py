@@ -29,6 +29,8 @@ def _shared(shape: Sequence[int], parts: Sequence[Tensor]) -> Tensor | None:
     if any(part.requires_grad for part in parts):
         return None
     storage = new_shared_storage(size)
+    if storage is None:
+        return None
     return torch.empty(0, dtype=like.dtype).set_(storage).view(shape)
 
 

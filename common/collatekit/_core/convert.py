@@ -18,7 +18,6 @@ from .dtypes import first_lost, is_whole, promote
 from .errors import CollateError, Place
 from .limits import MAX_LIST_DIMS, check_nesting, too_deep
 from .records import is_from, is_number_series
-from .torch_private import plain_tensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 SEQUENCES = (list, tuple, range, deque)
@@ -148,7 +147,7 @@ def _exact(value: Any, place: Place, position: int) -> Exact:
     if isinstance(value, Tensor):
         if value.is_nested:
             raise _not_numeric("a nested tensor", place, position)
-        tensor = plain_tensor(value if value.layout == torch.strided else value.to_sparse_coo())
+        tensor = _plain_tensor(value if value.layout == torch.strided else value.to_sparse_coo())
     elif isinstance(value, SEQUENCES):
         return _from_sequence(value, place, position)
     elif _is_image(value):
@@ -170,6 +169,13 @@ def _exact(value: Any, place: Place, position: int) -> Exact:
     else:
         raise _not_numeric(describe(value), place, position)
     return tensor, tensor.dtype
+
+
+def _plain_tensor(tensor: Tensor) -> Tensor:
+    """Without a subclass, whose metadata is one sample's."""
+    if type(tensor) is Tensor or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor  # with a dispatch of its own, the class is what holds the values
+    return Tensor.as_subclass(tensor, Tensor)
 
 
 def _from_array(value: np.ndarray, place: Place, position: int) -> Tensor:

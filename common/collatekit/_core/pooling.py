@@ -7,6 +7,8 @@ from torch import Tensor
 
 Self = TypeVar("Self", bound="Pooling")
 
+_BLOCK = 64  # items that are added one after another
+
 
 class Pooling:
     """Results are [B, *other dims], and an empty sample's is 0. A container supplies the rest."""
@@ -47,6 +49,32 @@ class Pooling:
         x = self._numbers("softmax()")
         dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
         return self._softmax(_widened(x.to(dtype)), dtype)
+
+
+def segment_sums(items: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    """[B, ...], the sum of items[offsets[i]:offsets[i + 1]] for each sample i.
+
+    `index_add` adds one item after another, and a large float32 total swallows small items. So long
+    runs are added up in blocks, and then the blocks' sums are, which is as exact as torch's `sum`.
+    No sample has more than `longest` items.
+    """
+
+    def add_up(parts: Tensor, groups: Tensor, count: int) -> Tensor:
+        return parts.new_zeros(count, *parts.shape[1:]).index_add(0, groups, parts)
+
+    samples = offsets.shape[0] - 1
+    owners = torch.repeat_interleave(offsets.diff(), output_size=items.shape[0])
+    if torch.compiler.is_compiling() and items.dtype == torch.float32 and not items.is_mps:
+        # One graph has to serve any number of items, and a compiler makes the cast cheap.
+        return add_up(items.double(), owners, samples).float()
+    while items.dtype in (torch.float32, torch.complex64) and longest > 2 * _BLOCK:
+        # Adding the sample's number starts a new block wherever a sample starts.
+        blocks = torch.arange(items.shape[0], device=items.device) // _BLOCK + owners
+        items = add_up(items, blocks, items.shape[0] // _BLOCK + samples)
+        offsets = offsets // _BLOCK + torch.arange(samples + 1, device=items.device)
+        owners = torch.repeat_interleave(offsets.diff(), output_size=items.shape[0])
+        longest //= _BLOCK
+    return add_up(items, owners, samples)
 
 
 def _widened(x: Tensor) -> Tensor:

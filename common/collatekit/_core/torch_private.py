@@ -1,12 +1,14 @@
-"""The private torch APIs that collating uses, each with the reason that it is needed."""
+"""The private torch APIs used outside `masking`, each with the reason that it is needed.
 
+Collating works without any of them, so a torch that renames one breaks neither it nor the import.
+"""
+
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils import _pytree
 
 
 def register_container(
@@ -15,7 +17,18 @@ def register_container(
     """Let `torch.compile`, `export` and `vmap` look inside `cls`. Their registry isn't public.
 
     `flatten` gives the children, by attribute name or by index, and whatever else rebuilds it.
+    If torch has renamed the registry, `cls` stays unknown to it, and `export` and `vmap` say so.
     """
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
+        _register_pytree(cls, flatten, unflatten)
+
+
+def _register_pytree(
+    cls: type, flatten: Callable[[Any], tuple[dict[Any, Any], Any]], unflatten: Callable[..., Any]
+) -> None:
+    from torch.utils import _pytree
+
+    kinds: dict[type, Any] = {str: _pytree.GetAttrKey, int: _pytree.SequenceKey}
 
     def plain(container: Any) -> tuple[list[Any], Any]:
         children, context = flatten(container)
@@ -23,7 +36,6 @@ def register_container(
 
     def with_keys(container: Any) -> tuple[list[tuple[Any, Any]], Any]:
         children, context = flatten(container)
-        kinds: dict[type, Any] = {str: _pytree.GetAttrKey, int: _pytree.SequenceKey}
         keys = [kinds[type(key)](key) for key in children]
         return list(zip(keys, children.values(), strict=True)), context
 
@@ -41,22 +53,15 @@ def register_container(
     )
 
 
-def plain_tensor(tensor: Tensor) -> Tensor:
-    """Without a subclass, whose metadata is one sample's. The public way lets it wrap again."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return tensor  # the class is what holds its values
-    with torch._C.DisableTorchFunction():
-        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+def new_shared_storage(size: int) -> torch.UntypedStorage | None:
+    """Shared memory, as `default_collate` gets it. `share_memory_()` would copy.
 
-
-def new_shared_storage(size: int) -> torch.UntypedStorage:
-    """Shared memory, as `default_collate` gets it. `share_memory_()` would copy."""
-    return torch.UntypedStorage._new_shared(size)
-
-
-def in_functorch_transform() -> bool:
-    """Under `vmap` or `grad` a tensor looks plain, but NumPy can't read it."""
-    return torch._C._are_functorch_transforms_active()
+    None if torch has renamed this. The DataLoader then makes that copy itself.
+    """
+    try:
+        return torch.UntypedStorage._new_shared(size)
+    except (AttributeError, TypeError):
+        return None
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

@@ -7,11 +7,17 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from collatekit import Collate, Pack, Pad, attention, masked, to_device, uncollate
+from collatekit._core import devices
 
 from .helpers import NETS, PICTURES, Model, Net, sequences, tokens
 from .test_compile import TRACED, flat
 
 pytestmark = pytest.mark.filterwarnings("error:masked")
+
+
+@pytest.fixture(autouse=True)
+def meta_stands_for_cuda(monkeypatch):
+    monkeypatch.setattr(devices, "NON_BLOCKING_DEVICES", ("meta",))
 
 
 class Copies(TorchDispatchMode):
