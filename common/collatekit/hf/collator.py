@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.errors import CollateError, Place
 from .._core.torch_private import unwrapped
 from ..batch import to_device
-from ..inference.running import evaluating
+from ..inference.calling import evaluating
 from ..rules import Pack
 
 IGNORE = -100

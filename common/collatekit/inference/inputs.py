@@ -1,68 +1,149 @@
-"""A collated batch, and where each sample lies in it."""
+"""Collate samples for `predict`, and find out each one's sizes in the batch."""
 
-from collections.abc import Callable, Hashable, Mapping
-from itertools import pairwise
-from typing import Any
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from .._core.plain import bare
-from .._core.records import leaves, rebuild
+from .._core.records import Container, leaves, mapped, rebuild
 from ..collate import Collate
 from ..containers import Packed, Padded, tight
-from .splitting import PACKED, Reading
+
+CollateFn = Callable[[list[Any]], Any]
 
 
 class Batch:
     """Holds the `Padded` and `Packed` form, also of a batch that the model gets as bare tensors."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], samples: list[Any]) -> None:
-        self.present = list(range(len(samples)))
-        if getattr(collate, "skip_none", False):
-            self.present = [i for i, sample in enumerate(samples) if sample is not None]
+    def __init__(self, collate: CollateFn, samples: list[Any]) -> None:
+        # Each sample may be collated twice, and some collate functions pop its label.
+        samples = [dict(sample) if type(sample) is dict else sample for sample in samples]
         # Settings, and not the collate itself: a worker sends this, and can't send a lambda.
         if type(collate) is Collate:
-            self._fields, self._form = collate._with_containers(samples), collate._form
+            self.fields, self._form = collate._with_containers(samples), collate._form
         else:
-            self._fields, self._form = collate(samples), Collate._form
-        if padded := _by_attention_mask(self._fields):
-            self._fields, self._form = padded, self._form._replace(plain=True)
+            self.fields, self._form = collate(samples), Collate._form
 
     def for_model(self) -> Any:
-        return self._form(self._fields)
+        return self._form(self.fields)
+
+    def with_fields(self, fields: Any) -> "Batch":
+        other = copy.copy(self)
+        other.fields = fields
+        return other
 
     def tight(self) -> "Batch":
-        self._fields = tight(self._fields)
-        return self
+        """Without the padding that no sample needs, as a fixed size adds it."""
+        return self.with_fields(_without_masked_columns(tight(self.fields)))
 
-    def elements(self) -> int:
-        return sum(x.numel() for x in leaves(bare(self._fields)) if isinstance(x, Tensor))
+    def tensors(self) -> list[Tensor]:
+        return [x for x in leaves(bare(self.fields)) if isinstance(x, Tensor)]
 
-    def readings(self) -> dict[Hashable, Reading]:
-        found: dict[Hashable, Reading] = {}
-        for field, x in enumerate(leaves(self._fields)):
-            if isinstance(x, Packed):
-                offsets = [0, *x._host_lengths().cumsum(0).tolist()]
-                found[PACKED, field] = offsets[-1], tuple(pairwise(offsets))
-            elif isinstance(x, Padded):
-                for axis, sizes in zip(x._axes, x.sizes.T.tolist(), strict=True):
-                    width, on_left = x.data.shape[axis], x.side == "left"
-                    spans = ((width - size, width) if on_left else (0, size) for size in sizes)
-                    found[field, axis] = width, tuple(spans)
-        return found
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        def changed(part: Any) -> Any:
+            if isinstance(part, Padded):
+                return part.with_data(change(part.data))
+            if isinstance(part, Packed):
+                return Packed(mapped(part.values, changed), part.offsets, part.dim)
+            return change(part) if isinstance(part, Tensor) else part
+
+        return self.with_fields(mapped(self.fields, changed))
+
+    def sizes(self) -> tuple[int, ...]:
+        """Every field's shape, end to end."""
+        found: list[int] = []
+        for field in leaves(bare(self.fields)):
+            if isinstance(field, str):
+                found.append(len(field))
+            elif isinstance(field, np.ndarray | Tensor) and not getattr(field, "is_nested", False):
+                found.extend(field.shape)
+        return tuple(found)
 
 
-def _by_attention_mask(batch: Any) -> Any:
-    """A tokenizer's batch with each field of the mask's shape as a `Padded`, or else None."""
+class Group(NamedTuple):
+    """Samples that go through the model together."""
+
+    positions: list[int]  # among the samples that the sampler chose
+    batch: Batch
+    sizes: np.ndarray  # [B, K]: each sample's own size, in K dims of the input
+
+
+def padded_together(collate: CollateFn, samples: list[Any]) -> list[Group]:
+    positions = _present(collate, samples)
+    if not positions:
+        return []
+    batch = Batch(collate, samples)
+    sizes = _sizes_in_containers(batch, len(positions))
+    if sizes is None:
+        alone = [Batch(collate, [samples[position]]).tight().sizes() for position in positions]
+        columns = list(zip_longest(*alone, fillvalue=0))
+        sizes = np.array(columns, np.int64).reshape(-1, len(positions)).T
+    return [Group(positions, batch, sizes)]
+
+
+def equal_sizes_together(collate: CollateFn, samples: list[Any]) -> list[Group]:
+    by_sizes = defaultdict(list)
+    for position in _present(collate, samples):
+        by_sizes[Batch(collate, [samples[position]]).tight().sizes()].append(position)
+    groups = []
+    for sizes, positions in by_sizes.items():
+        batch = Batch(collate, [samples[position] for position in positions])
+        if len(positions) > 1:  # a lone sample loses its padding when it runs
+            batch = batch.tight()
+        groups.append(Group(positions, batch, np.array([sizes] * len(positions), np.int64)))
+    return groups
+
+
+def one_at_a_time(collate: CollateFn, samples: list[Any]) -> list[Group]:
+    groups = []
+    for position in _present(collate, samples):
+        batch = Batch(collate, [samples[position]])
+        groups.append(Group([position], batch, np.array([batch.tight().sizes()], np.int64)))
+    return groups
+
+
+def _present(collate: CollateFn, samples: list[Any]) -> list[int]:
+    skips_none = getattr(collate, "skip_none", False)
+    return [i for i, sample in enumerate(samples) if sample is not None or not skips_none]
+
+
+def _sizes_in_containers(batch: Batch, count: int) -> np.ndarray | None:
+    """[B, K], where the batch knows them. That is quicker than collating each sample alone."""
+    columns = []
+    for field in leaves(batch.fields):
+        if isinstance(field, Padded) and len(field) == count:
+            columns.append(field.sizes.cpu().numpy())
+        elif isinstance(field, Packed) and len(field) == count and isinstance(field.values, Tensor):
+            columns.append(field._host_lengths().numpy()[:, None])
+        elif isinstance(field, Container):
+            return None
+    return np.concatenate(columns, axis=1) if columns else None
+
+
+def _without_masked_columns(batch: Any) -> Any:
+    """A tokenizer's batch, without the columns at its edges that `attention_mask` hides."""
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if not (isinstance(mask, Tensor) and mask.dim() == 2):
-        return None
-    if any(isinstance(field, Padded | Packed) for field in leaves(batch)):
-        return None
-    for side in ("right", "left"):
-        layout = Padded(mask, mask.bool().sum(1, keepdim=True).cpu(), side=side)
-        if torch.equal(layout.mask, mask.bool()):
-            alike = [k for k, x in batch.items() if getattr(x, "shape", ())[:2] == mask.shape]
-            return rebuild(batch, {**batch, **{k: layout.with_data(batch[k]) for k in alike}})
-    return None
+    if not (isinstance(mask, Tensor) and mask.dim() == 2 and mask.any()):
+        return batch
+    used = mask.any(0).nonzero()
+    start, stop = int(used[0]), int(used[-1]) + 1
+    has_decoder = any(str(name).startswith("decoder_") for name in batch)
+
+    def trimmed(name: Any, field: Any) -> Any:
+        if not isinstance(field, Tensor) or field.shape[:2] != mask.shape:
+            return field
+        if has_decoder and str(name).startswith(("decoder_", "labels")):
+            return field
+        # Another field may have this width by chance, and then holds values there.
+        is_filler = (field == 0) | (field == -100)
+        is_padded = is_filler[:, :start].all() and is_filler[:, stop:].all()
+        if is_padded or name in ("input_ids", "position_ids"):
+            return field[:, start:stop].contiguous()
+        return field
+
+    return rebuild(batch, {name: trimmed(name, field) for name, field in batch.items()})

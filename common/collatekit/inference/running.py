@@ -1,30 +1,29 @@
-"""`predict`: one result per sample, in the dataset's order, however the samples were batched."""
+"""`predict`: what each sample gives alone, in the dataset's order, however they were batched."""
 
-import copy
-import inspect
-import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._core.records import is_from, mapped
+from .._core.errors import CollateError
+from .._core.records import fields_of, mapped, record_kind
 from .._core.sizes import as_columns, check_within
-from .._core.torch_private import unwrapped
-from ..batch import Device, to_device
+from ..batch import Device
 from ..micro import MicroBatches
 from ..sampler import BucketBatchSampler
-from .inputs import Batch
-from .splitting import Splitter, Unclear
+from .batch_dims import without_batch_dims
+from .calling import Forward, Runner, evaluating
+from .checking import Checker
+from .inputs import Batch, CollateFn, Group, equal_sizes_together, one_at_a_time, padded_together
+from .splitting import Mismatch, Path, name_of
 
-Forward = Callable[[Any, Any], Any]
+Grouping = Callable[[CollateFn, list[Any]], list[Group]]
 
 
 def predict(
@@ -40,10 +39,19 @@ def predict(
     num_workers: int = 0,
     progress: bool = False,
 ) -> list[Any]:
-    """Each sample's output, unpadded and on the CPU. It batches by `sizes`, by default 32 at once.
+    """What each sample gives alone, unpadded and on the CPU, in the dataset's order.
 
-    `forward(model, batch)` calls the model. The default is `model(**batch)` for a dict whose keys
-    the model names, and else `model(batch)`.
+    Each batch is checked against samples run alone. If they differ, it warns, and starts again
+    without padding.
+
+    sizes        each sample's size, so that similar ones share a batch
+    batch_size   the most samples in a batch: 32, if there is no `budget` either
+    budget       the most positions in a batch, padding included
+    forward      `forward(model, batch)` calls the model. The default is `model(**batch)` for a
+                 dict whose keys the model names, and else `model(batch)`.
+    device       where to run, by default where the model is
+    num_workers  as for a DataLoader
+    progress     whether to print a count of the samples done
 
     >>> from collatekit import Pad
     >>> double = lambda model, batch: 2 * batch.data
@@ -66,109 +74,123 @@ def predict(
     )
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate, num_workers=num_workers)
 
-    results = [None] * count
-    for done, (index, result) in enumerate(by_index(model, loader, forward, device), 1):
-        results[index] = result
-        if progress and (done % math.ceil(count / 100) == 0 or done == count):
-            end = "\n" * (done == count)
-            print(f"\rpredicted {done:,} of {count:,}", end=end, file=sys.stderr, flush=True)
-    return results
+    results = _Prediction(Runner(model, forward, device), loader, progress).results()
+    return [results[index] for index in range(count)]
 
 
 def by_index(
     model: nn.Module, loader: Any, forward: Forward | None = None, device: Device | None = None
 ) -> Iterator[tuple[int, Any]]:
     """`predict` for a DataLoader with any `batch_sampler`: each dataset index, and its result."""
-    dataset, collate = loader.dataset, loader.collate_fn
-    if isinstance(collate, MicroBatches):
-        raise ValueError("predict plans its own batches. Give it the collate inside MicroBatches.")
-    model, device = _placed(model, device)
-    splitter, batches = Splitter(), [list(indices) for indices in loader.batch_sampler]
-
-    def run(batch: Batch) -> Any:
-        with evaluating(model):
-            output = (forward or _call)(model, to_device(batch.for_model(), device))
-        return to_device(_without_totals(output), "cpu")
-
-    def alone(index: int) -> Batch:
-        return Batch(collate, [dataset[index]])
-
-    def probe(batch: Batch) -> None:
-        splitter.observe(run(batch), batch.readings())
-
-    def split(output: Any, batch: Batch, indices: list[int]) -> list[Any]:
-        tried = list[int]()
-        while True:
-            try:
-                return splitter.split(output, len(indices), batch.readings())
-            except Unclear as unclear:
-                tried.append(index := indices[unclear.sample])
-                if tried.count(index) > 2:
-                    raise unclear.error from None
-                try:
-                    probe(alone(index) if tried.count(index) == 1 else alone(index).tight())
-                except RuntimeError as error:  # the model needs the fixed size
-                    raise unclear.error from error
-
-    collated = DataLoader(
-        dataset,
-        batch_sampler=batches,
-        collate_fn=partial(Batch, collate),
-        num_workers=loader.num_workers,
-        generator=torch.Generator(),  # or it would draw from the user's random numbers
-    )
-    for given, batch in zip(batches, collated, strict=True):
-        results, indices = dict.fromkeys(given), [given[position] for position in batch.present]
-        if indices:
-            output = run(batch)
-            samples = split(output, batch, indices)
-            # If all batches had one width, a strided dim would still pass for a fixed one.
-            if given is batches[-1] and len(indices) > 1 and splitter.saw_bare_tensor:
-                probe(min(map(alone, indices), key=Batch.elements))
-                samples = split(output, batch, indices)
-            results |= zip(indices, mapped(samples, _with_own_memory), strict=True)
-        yield from results.items()
+    return iter(_Prediction(Runner(model, forward, device), loader).results().items())
 
 
-def _call(model: Any, batch: Any) -> Any:
-    names = inspect.signature(unwrapped(model).forward).parameters
-    by_name = isinstance(batch, Mapping) and any(key in names for key in batch)
-    return model(**batch) if by_name else model(batch)
+class _Prediction:
+    def __init__(self, runner: Runner, loader: Any, progress: bool = False) -> None:
+        if isinstance(loader.collate_fn, MicroBatches):
+            raise ValueError(
+                "predict plans its own batches. Give it the collate inside MicroBatches."
+            )
+        self._runner, self._loader, self._progress = runner, loader, progress
+        self._batches = [list(indices) for indices in loader.batch_sampler]
+        self._kept_padding: list[int] = []  # samples on which the model fails without it
 
+    def results(self) -> dict[int, Any]:
+        with evaluating(self._runner.model):
+            outputs = self._quickest_exact_outputs()
+            self._refuse_ragged_padding(outputs)
+            results = without_batch_dims(outputs, self._runner, self._collated)
+        return {index: results.get(index) for indices in self._batches for index in indices}
 
-def _without_totals(output: Any) -> Any:
-    """A transformers output, without its cache and its mean loss, which are no one sample's."""
-    if not is_from(type(output), "transformers.utils.generic", "ModelOutput"):
+    def _quickest_exact_outputs(self) -> dict[int, Any]:
+        # A failed check also casts doubt on the batches before it, so each way starts afresh.
+        try:
+            return self._outputs(padded_together)
+        except Mismatch as mismatch:
+            reason = str(mismatch)
+        try:
+            outputs = self._outputs(equal_sizes_together)
+            way = "only samples of equal size together"
+        except Mismatch as mismatch:
+            outputs, reason = self._outputs(one_at_a_time), str(mismatch)
+            way = "one sample at a time"
+        warnings.warn(
+            f"predict ran without padding, {way}, since {reason}. That is exact, but slow.\n"
+            "To be quick, forward must return a row for each sample that doesn't depend on the "
+            "padding, the batch mates or chance. check_invariance finds where padding gets in, and "
+            "masked(model), which wasn't tried here, keeps it out.",
+            stacklevel=4,
+        )
+        return outputs
+
+    def _outputs(self, grouping: Grouping) -> dict[int, Any]:
+        """What each sample gives as a batch of one, by index, with the smallest samples first."""
+        groups = DataLoader(
+            self._loader.dataset,
+            batch_sampler=self._batches,
+            collate_fn=partial(grouping, self._loader.collate_fn),
+            num_workers=self._loader.num_workers,
+            generator=torch.Generator(),  # or it would draw from the user's random numbers
+        )
+        checker = Checker(self._runner, self._alone, lambda index: self._collated([index]))
+        outputs, order = {}, {}
+        done, total = 0, sum(map(len, self._batches))
+        for chosen, own_groups in zip(self._batches, groups, strict=True):
+            for group in own_groups:
+                indices = [chosen[position] for position in group.positions]
+                if len(indices) == 1:
+                    parts = [self._alone(indices[0], group.batch)]
+                else:
+                    parts = checker.outputs(group, indices)
+                for index, part, sizes in zip(indices, parts, group.sizes.tolist(), strict=True):
+                    outputs[index] = mapped(part, _with_own_memory)
+                    order[index] = 0 in sizes, sum(sizes)  # an empty sample may not run alone
+            done += len(chosen)
+            if self._progress:
+                end = "\n" if done == total else ""
+                print(f"\rpredicted {done:,} of {total:,}", end=end, file=sys.stderr, flush=True)
+        return {index: outputs[index] for index in sorted(outputs, key=order.__getitem__)}
+
+    def _collated(self, indices: list[int]) -> Batch:
+        return Batch(self._loader.collate_fn, [self._loader.dataset[index] for index in indices])
+
+    def _alone(self, index: int, batch: Batch | None = None) -> Any:
+        output, widths = self._runner.unpadded(batch or self._collated([index]))
+        if widths:
+            self._kept_padding.append(index)
+            for path, shape in _bare_shapes(output).items():
+                for size in widths.intersection(shape):
+                    raise _may_hold_padding(index, f"{name_of(path)} has the padded size {size}")
         return output
-    fields = {name: x for name, x in output.items() if not type(x).__name__.endswith("Cache")}
-    if "loss" in fields and fields["loss"].dim() == 0:
-        warnings.warn("predict leaves out the loss, which is a batch's mean.", stacklevel=1)
-        del fields["loss"]
-    return type(output)(**fields)
+
+    def _refuse_ragged_padding(self, outputs: dict[int, Any]) -> None:
+        for index in self._kept_padding[:1]:
+            if any(_bare_shapes(x) != _bare_shapes(outputs[index]) for x in outputs.values()):
+                raise _may_hold_padding(index, "the size of an output follows that of its input")
+
+
+def _bare_shapes(output: Any, path: Path = ()) -> dict[Path, tuple[int, ...]]:
+    """The shapes of an output's tensors, but for those that it has listed by sample."""
+    if isinstance(output, Tensor | np.ndarray):
+        return {path: tuple(output.shape)}
+    shapes = {}
+    if record_kind(type(output)):
+        for key, field in fields_of(output).items():
+            shapes |= _bare_shapes(field, (*path, key))
+    return shapes
+
+
+def _may_hold_padding(index: int, evidence: str) -> CollateError:
+    return CollateError(
+        f"predict can't tell which part of sample {index}'s output is padding: the model fails on "
+        f"that sample without padding, and {evidence}.\n"
+        "Fix: have forward return batch.with_data(output) to cut it, or a list with one entry per "
+        "sample."
+    )
 
 
 def _with_own_memory(part: Any) -> Any:
     """A view would keep its whole batch alive, and save it too."""
-    return part.clone() if isinstance(part, Tensor) else part
-
-
-def _placed(model: nn.Module, device: Device | None) -> tuple[nn.Module, torch.device]:
-    """The model, or a copy of it if it is wholly on another device than the one asked for."""
-    own = [tensor.device for tensor in chain(model.parameters(), model.buffers())]
-    if device is None:
-        return model, own[0] if own else torch.device("cpu")
-    device = torch.empty(0, device=device).device  # "cuda" gets its index
-    return model if device in own or not own else copy.deepcopy(model).to(device), device
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(modes[model])
-        for module, mode in modes.items():  # such as a BatchNorm that was frozen by hand
-            module.training = mode
+    if isinstance(part, Tensor):
+        return part.clone()
+    return part.copy() if isinstance(part, np.ndarray) else part

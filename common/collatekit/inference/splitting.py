@@ -1,140 +1,145 @@
-"""Cut a model's output into samples, without guessing which dim is which.
+"""Cut a batch's output into samples, in the way that gives the values of samples run alone.
 
-A dim of size 7 may be the batch, a padded length, or 7 classes. So each dim starts with every
-reading that fits its size, and loses those that don't fit it in another batch.
+A dim of size 7 may be the batch, a padded length, or 7 classes. So every way to cut it is tried,
+and those are kept that give what the references gave. Each part then is what its sample would give
+as a batch of one.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from .._core.errors import CollateError
-from .._core.records import Container, Kept, fields_of, rebuild, record_kind
+from .._core.records import Kept, fields_of, rebuild, record_kind
+from .comparing import agree, typical_size
 
 Path = tuple[Hashable, ...]
+References = Mapping[int, Any]  # what some samples give alone, by their position in the batch
+Index = tuple[int | slice, ...]  # one sample's place in a tensor
 Spans = tuple[tuple[int, int], ...]  # where each sample starts and stops in a dim
-Reading = tuple[int, Spans]  # with the size of a dim that it fits
-Readings = Mapping[Hashable, Reading]
-
-BATCH, WHOLE, PACKED = "batch", "whole", "packed"  # the other readings are padded dims of the input
-_LIST_OF_SAMPLES = "or a list with one entry per sample"
 
 
-class Unclear(Exception):
-    """Readings that cut differently are left. Running `sample` alone may tell them apart."""
+class Mismatch(Exception):
+    """The batch doesn't give what its samples give alone. The message says where."""
 
-    def __init__(self, sample: int, path: Path, dim: int, size: int) -> None:
-        self.sample = sample
-        self.error = _refusal(
-            path,
-            f"has size {size} in dim {dim}, which may be padding or not",
-            f"have forward return batch.with_data(output) to cut it, {_LIST_OF_SAMPLES}",
+
+class Unsplittable(Mismatch):
+    """No cut even gives the right shapes."""
+
+
+def name_of(path: Path) -> str:
+    return "output" + "".join(f"[{key!r}]" for key in path)
+
+
+def split(
+    output: Any,
+    references: References,
+    sizes: np.ndarray,
+    rounding: float,
+    unclear: set[int],
+    path: Path = (),
+) -> list[Any]:
+    """One part for each row of `sizes` [B, K], which holds the samples' sizes in the input.
+
+    A sample is added to `unclear` if cuts that fit all references give it different parts.
+    """
+    if output is None and all(own is None for own in references.values()):
+        return [None] * len(sizes)
+    if any(type(own) is not type(output) for own in references.values()):
+        raise Mismatch(f"{name_of(path)} has another type in a batch than alone")
+    if isinstance(output, Tensor | np.ndarray) or _is_list_of_samples(output, references):
+        cuts = matching_cuts(output, references, sizes, rounding, path)
+        chosen, *others = ([take(output, index) for index in cut] for cut in cuts)
+        for sample in set(range(len(sizes))) - references.keys():
+            if not all(agree(other[sample], chosen[sample], rounding) for other in others):
+                unclear.add(sample)
+        return chosen
+    if not (isinstance(output, list) or record_kind(type(output))):
+        raise Mismatch(f"{name_of(path)} is one {type(output).__name__} for the whole batch")
+    if any(fields_of(own).keys() != fields_of(output).keys() for own in references.values()):
+        raise Mismatch(f"{name_of(path)} has other fields in a batch than alone")
+
+    columns = {}
+    for key, field in fields_of(output).items():
+        own_fields = {sample: fields_of(own)[key] for sample, own in references.items()}
+        columns[key] = split(field, own_fields, sizes, rounding, unclear, (*path, key))
+    return [rebuild(output, {k: c[i] for k, c in columns.items()}) for i in range(len(sizes))]
+
+
+def _is_list_of_samples(output: Any, references: References) -> bool:
+    """A list that is as long for one sample, as one with an entry per layer is, is a record."""
+    if not (isinstance(output, list) or type(output) is tuple):
+        return False
+    return isinstance(output, Kept) or any(len(own) != len(output) for own in references.values())
+
+
+def matching_cuts(
+    output: Any, references: References, sizes: np.ndarray, rounding: float, path: Path = ()
+) -> list[list[Index]]:
+    """Every way to cut a tensor or a list that gives the references' values. At least one."""
+    shapes = {sample: _shape(own) for sample, own in references.items()}
+    cuts = list(_cuts(_shape(output), shapes, sizes))
+    if not cuts:
+        raise Unsplittable(
+            f"{name_of(path)} can't be split into samples: its shape is {list(_shape(output))} "
+            f"for a batch of {len(sizes)}, and {list(min(shapes.values()))} for one of them alone"
         )
+    floor = typical_size(list(references.values()))
+    for sample, own in references.items():
+        cuts = [cut for cut in cuts if agree(take(output, cut[sample]), own, rounding, floor)]
+    if not cuts:
+        raise Mismatch(f"a sample's {name_of(path)} has other values in a batch than alone")
+    return cuts
 
 
-class Splitter:
-    def __init__(self) -> None:
-        self._left: dict[Hashable, set[Hashable]] = {}  # each dim's readings
-        self.saw_bare_tensor = False
-
-    def split(self, output: Any, count: int, readings: Readings, path: Path = ()) -> list[Any]:
-        """`count` results. `readings` are the input's ragged dims."""
-        if isinstance(output, Container | Kept | PackedSequence) or _is_nested(output):
-            return _own_samples(output, count, path)
-        if isinstance(output, Tensor | np.ndarray):
-            self.saw_bare_tensor = True
-            return self._split_tensor(output, count, readings, path)
-        if isinstance(output, list) or type(output) is tuple:
-            # One entry per sample, or else a record, as a tuple with an entry per layer is.
-            names, _ = self._read(len(output), count, {}, path, 0)
-            if names == {BATCH} or (BATCH in names and isinstance(output, list)):
-                return list(output)
-        elif output is None:
-            return [None] * count
-        elif not record_kind(type(output)):
-            raise _refusal(path, f"is a {type(output).__name__}, not one for each sample")
-        fields = fields_of(output).items()
-        columns = {key: self.split(x, count, readings, (*path, key)) for key, x in fields}
-        return [rebuild(output, {k: c[i] for k, c in columns.items()}) for i in range(count)]
-
-    def observe(self, output: Any, readings: Readings) -> None:
-        """Narrow the readings down by what one sample gave alone."""
-        for path, shape in _shapes(output, ()):
-            for dim, size in enumerate(shape):
-                self._narrow(size, 1, readings, path, dim)
-
-    def _split_tensor(self, x: Any, count: int, readings: Readings, path: Path) -> list[Any]:
-        dims = [self._read(size, count, readings, path, dim) for dim, size in enumerate(x.shape)]
-        # With one sample, any dim of size 1 reads as the batch.
-        batch = [dim for dim, (names, _) in enumerate(dims) if BATCH in names][:1]
-        is_packed = any(isinstance(n, tuple) and n[0] == PACKED for own, _ in dims for n in own)
-        if not (batch or is_packed):
-            raise _refusal(path, f"has shape {list(x.shape)}, with no dim for the samples")
-        return [
-            x[tuple(i if d in batch else slice(*spans[i]) for d, (_, spans) in enumerate(dims))]
-            for i in range(count)
-        ]
-
-    def _narrow(
-        self, size: int, count: int, readings: Readings, path: Path, dim: int
-    ) -> dict[Hashable, Spans]:
-        fitting = {name: spans for name, (width, spans) in readings.items() if width == size}
-        fitting[WHOLE, size] = ((0, size),) * count
-        if size == count:
-            fitting[BATCH] = tuple((i, i + 1) for i in range(count))
-        left = self._left[path, dim] = self._left.get((path, dim), set(fitting)) & set(fitting)
-        return {name: fitting[name] for name in left}
-
-    def _read(
-        self, size: int, count: int, readings: Readings, path: Path, dim: int
-    ) -> tuple[set[Hashable], Spans]:
-        left = self._narrow(size, count, readings, path, dim)
-        if not left:
-            raise _refusal(
-                path,
-                f"changes its size in dim {dim} with the batch, and not as a Padded or Packed "
-                "input does, so its padding is unknown",
-                "collate with Pad, and for strided layers pass masked(model). Or have forward "
-                f"return a Padded, {_LIST_OF_SAMPLES}",
-            )
-        first, *others = set(left.values())
-        if others:
-            lengths = np.diff([first, *others])[..., 0]  # [readings, B]
-            raise Unclear(int(np.ptp(lengths, axis=0).argmax()), path, dim, size)
-        return set(left), first
+def take(output: Any, index: Index) -> Any:
+    if isinstance(output, list | tuple):
+        return rebuild(output, dict(enumerate(output[index[0]])))  # type: ignore[arg-type]
+    return output[index]
 
 
-def _is_nested(output: Any) -> bool:
-    return isinstance(output, Tensor) and output.is_nested
+def _shape(output: Any) -> tuple[int, ...]:
+    return (len(output),) if isinstance(output, list | tuple) else tuple(output.shape)
 
 
-def _own_samples(output: Any, count: int, path: Path) -> list[Any]:
-    if isinstance(output, PackedSequence):
-        samples = unpack_sequence(output)
-    else:
-        samples = list(output if isinstance(output, Kept) else output.unbind())
-    if len(samples) != count:
-        raise _refusal(path, f"holds {len(samples)} samples, for a batch of {count}")
-    return samples
+def _cuts(
+    shape: tuple[int, ...], shapes: Mapping[int, tuple[int, ...]], sizes: np.ndarray
+) -> Iterable[list[Index]]:
+    """The cuts of a tensor of `shape` that give the references their `shapes`."""
+    count, ranks = len(sizes), {len(own) for own in shapes.values()}
+    if ranks == {len(shape) - 1}:  # squeeze() took the batch dim of a sample alone
+        for dim in (dim for dim, size in enumerate(shape) if size == count):
+            restored = {sample: (*own[:dim], 1, *own[dim:]) for sample, own in shapes.items()}
+            for cut in _cuts(shape, restored, sizes):
+                if all(index[dim] == slice(i, i + 1) for i, index in enumerate(cut)):
+                    yield [(*index[:dim], i, *index[dim + 1 :]) for i, index in enumerate(cut)]
+    if ranks != {len(shape)}:
+        return
+
+    choices = []
+    for dim, size in enumerate(shape):
+        known = {sample: own[dim] for sample, own in shapes.items()}
+        choices.append(_readings(size, known, sizes).items())
+    for choice in product(*choices):
+        if any(is_joined for _, is_joined in choice):  # else no dim tells the samples apart
+            yield [tuple(slice(*spans[i]) for spans, _ in choice) for i in range(count)]
 
 
-def _shapes(output: Any, path: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
-    if isinstance(output, Tensor | np.ndarray) and not _is_nested(output):
-        yield path, tuple(output.shape)
-    elif isinstance(output, list) or record_kind(type(output)):
-        if isinstance(output, list) or type(output) is tuple:
-            yield path, (len(output),)
-        for key, part in fields_of(output).items():
-            yield from _shapes(part, (*path, key))
+def _readings(size: int, known: Mapping[int, int], sizes: np.ndarray) -> dict[Spans, bool]:
+    """Where the samples may lie in a dim of `size`, and whether that is end to end.
 
-
-def _refusal(path: Path, evidence: str, fix: str = "") -> CollateError:
-    name = "output" + "".join(f"[{key!r}]" for key in path)
-    fix = fix or (
-        "pass forward=lambda model, batch: ..., and return only what has a row for each sample. "
-        'For a loss, use reduction="none"'
-    )
-    return CollateError(f"predict can't split {name} by sample: it {evidence}.\nFix: {fix}.")
+    A sample's length there is one of its sizes in the input, or the same for all.
+    """
+    count = len(sizes)
+    readings: dict[Spans, bool] = {}
+    for lengths in ([size] * count, [size // count] * count, *sizes.T.tolist()):
+        if any(lengths[sample] != length for sample, length in known.items()):
+            continue
+        if sum(lengths) == size:
+            readings[tuple(pairwise([0, *np.cumsum(lengths).tolist()]))] = True
+        if max(lengths) <= size:
+            readings.setdefault(tuple((0, length) for length in lengths), False)
+            readings.setdefault(tuple((size - length, size) for length in lengths), False)
+    return readings
