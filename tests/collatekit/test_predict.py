@@ -108,6 +108,20 @@ def test_a_strided_length_is_not_taken_for_a_fixed_one(lengths, pad, batch_size)
     assert_close(results, list(map(net, clips)))
 
 
+@pytest.mark.parametrize(
+    ("lengths", "forward"),
+    [
+        ([1, 3, 5, 7], lambda x: x[:, ::2]),  # 4 steps for 4 samples, and 1 for the shortest
+        ([4, 5, 6, 7], lambda x: F.pad(x, (0, -x.shape[1] % 4))),  # the shortest keeps its length
+    ],
+)
+def test_a_cut_that_fits_only_the_shortest_sample_is_not_taken(lengths, forward):
+    samples = [torch.rand(n) for n in lengths + [lengths[0]] * 8]  # the last run first
+    with slowly("can't be split"):
+        results = on(samples, Pad(), lambda x: forward(x.data), batch_size=4)
+    assert_close(results, [forward(x[None])[0] for x in samples])
+
+
 def test_a_mean_leaves_the_padding_out_and_a_slice_loses_no_value():
     with slowly("equal size together, since a sample's output has other values"):
         means = on([[8.0], [5.0, 6.0, 7.0]], Pad(), lambda x: x.data.mean(1))
@@ -269,6 +283,11 @@ STEPS = [
     lambda net, x: (net(x - x.mean()), 0),
     lambda net, x: (torch.stack([net(x), -net(x)]), 1),
     lambda net, x: (F.pad(net(x), (0, 0, 0, 1)), 0),
+    lambda net, x: (F.pad(net(x), (0, 0, 0, x.shape[1] % 2)), 0),
+    lambda net, x: (net(x).repeat_interleave(2, 1)[:, 1:], 0),
+    lambda net, x: (net(x).flip(1), 0),
+    lambda net, x: (net(x).argmax(2), 0),
+    lambda net, x: (net(x).argmax(1), 0),
 ]
 
 
@@ -380,6 +399,14 @@ def test_a_dict_goes_in_by_name_and_a_skipped_sample_gives_none():
     collate = Collate(rules, skip_none=True, plain=True, masks={"ids": "mask"})
     samples = [{"ids": [1], "age": 3}, None, {"ids": [2, 3], "age": 4}, None]
     first, second = ((torch.tensor(ids), torch.tensor(sum(ids))) for ids in ([1], [2, 3]))
-    assert_close(
-        predict(masked(Model()), samples, collate, batch_size=3), [first, None, second, None]
-    )
+    assert_close(predict(Model(), samples, collate, batch_size=3), [first, None, second, None])
+
+
+def test_a_dict_goes_by_name_into_a_masked_model_too():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.mean(1)
+
+    samples = [{"x": torch.rand(1 + i % 3)} for i in range(20)]
+    results = predict(masked(Model()), samples, Collate({"x": Pad()}))
+    assert_close(results, [sample["x"].mean() for sample in samples])

@@ -15,7 +15,8 @@ from .hidden_leaks import padding_can_win, scores_differ
 from .inputs import Batch, Group
 from .splitting import Mismatch, split
 
-FIRST_CHECKS = 8  # samples. One is too few where results are labels, which often agree by chance.
+# Of samples, and of sizes. Labels often agree by chance, and a wrong cut may fit one size.
+FIRST_CHECKS = 8
 
 
 class Checker:
@@ -27,6 +28,7 @@ class Checker:
         self._runner, self._alone, self._collated = runner, alone, collated
         self._rounding = rounding_of(runner.model, runner.device)
         self._checks_owed = FIRST_CHECKS
+        self._checked_sizes: set[bytes] = set()
         self._looked_closer_at: set[bool] = set()  # one batch of equal sizes, and one of unequal
 
     def outputs(self, group: Group, indices: list[int]) -> list[Any]:
@@ -64,7 +66,7 @@ class Checker:
             raise Mismatch("padding reaches the results, and can change those of some samples")
 
     def _references(self, sizes: np.ndarray, indices: list[int]) -> dict[int, Any]:
-        """The outputs alone of the smallest sample in each dim, which has the most padding."""
+        """The outputs alone of the first checks, and of the most padded sample in each dim."""
         ragged = sizes[:, (sizes != sizes[0]).any(0)]
         # The later of equal samples, since what flows along a batch leaves the first one right.
         by_size = np.lexsort([-np.arange(len(sizes)), ragged.sum(1)])
@@ -73,6 +75,11 @@ class Checker:
         wanted = [*by_size[: max(self._checks_owed, 1)], *filled[:1]]
         if len(filled):
             wanted += list(filled[ragged[filled].argmin(0)])
+        for sample in filled if ragged.size else ():
+            size = sizes[sample].tobytes()
+            if size not in self._checked_sizes and len(self._checked_sizes) < FIRST_CHECKS:
+                self._checked_sizes.add(size)
+                wanted.append(sample)
 
         references = {}
         for sample in dict.fromkeys(map(int, wanted)):

@@ -43,7 +43,8 @@ def split(
 ) -> list[Any]:
     """One part for each row of `sizes` [B, K], which holds the samples' sizes in the input.
 
-    A sample is added to `unclear` if cuts that fit all references give it different parts.
+    A sample is added to `unclear` if cuts that fit all references give it different parts, or if
+    it is the largest and may have lost its end.
     """
     if output is None and all(own is None for own in references.values()):
         return [None] * len(sizes)
@@ -55,6 +56,9 @@ def split(
         for sample in set(range(len(sizes))) - references.keys():
             if not all(agree(other[sample], chosen[sample], rounding) for other in others):
                 unclear.add(sample)
+        largest = int(sizes.sum(1).argmax())
+        if largest not in references and _leaves_an_edge_out(cuts[0], _shape(output)):
+            unclear.add(largest)
         return chosen
     if not (isinstance(output, list) or record_kind(type(output))):
         raise Mismatch(f"{name_of(path)} is one {type(output).__name__} for the whole batch")
@@ -66,6 +70,14 @@ def split(
         own_fields = {sample: fields_of(own)[key] for sample, own in references.items()}
         columns[key] = split(field, own_fields, sizes, rounding, unclear, (*path, key))
     return [rebuild(output, {k: c[i] for k, c in columns.items()}) for i in range(len(sizes))]
+
+
+def _leaves_an_edge_out(cut: list[Index], shape: tuple[int, ...]) -> bool:
+    for places, size in zip(zip(*cut, strict=True), shape, strict=True):
+        spans = [place for place in places if isinstance(place, slice)]
+        if spans and max(s.stop for s in spans) - min(s.start for s in spans) < size:
+            return True
+    return False
 
 
 def _is_list_of_samples(output: Any, references: References) -> bool:
@@ -121,25 +133,28 @@ def _cuts(
     choices = []
     for dim, size in enumerate(shape):
         known = {sample: own[dim] for sample, own in shapes.items()}
-        choices.append(_readings(size, known, sizes).items())
+        choices.append(_readings(size, known, sizes))
     for choice in product(*choices):
-        if any(is_joined for _, is_joined in choice):  # else no dim tells the samples apart
+        if sum(is_joined for _, is_joined in choice) == 1:  # one dim tells the samples apart
             yield [tuple(slice(*spans[i]) for spans, _ in choice) for i in range(count)]
 
 
-def _readings(size: int, known: Mapping[int, int], sizes: np.ndarray) -> dict[Spans, bool]:
+def _readings(size: int, known: Mapping[int, int], sizes: np.ndarray) -> list[tuple[Spans, bool]]:
     """Where the samples may lie in a dim of `size`, and whether that is end to end.
 
-    A sample's length there is one of its sizes in the input, or the same for all.
+    A sample has an equal share of it, all of it, or as much as one of its sizes in the input.
     """
     count = len(sizes)
-    readings: dict[Spans, bool] = {}
-    for lengths in ([size] * count, [size // count] * count, *sizes.T.tolist()):
+    readings: list[tuple[Spans, bool]] = []
+    share = size // count
+    if share * count == size and set(known.values()) == {share}:
+        readings.append((tuple((i * share, (i + 1) * share) for i in range(count)), True))
+    for lengths in ([size] * count, *sizes.T.tolist()):
         if any(lengths[sample] != length for sample, length in known.items()):
             continue
         if sum(lengths) == size:
-            readings[tuple(pairwise([0, *np.cumsum(lengths).tolist()]))] = True
+            readings.append((tuple(pairwise([0, *np.cumsum(lengths).tolist()])), True))
         if max(lengths) <= size:
-            readings.setdefault(tuple((0, length) for length in lengths), False)
-            readings.setdefault(tuple((size - length, size) for length in lengths), False)
-    return readings
+            readings.append((tuple((0, length) for length in lengths), False))
+            readings.append((tuple((size - length, size) for length in lengths), False))
+    return list(dict.fromkeys(readings))
