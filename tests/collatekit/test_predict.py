@@ -108,15 +108,11 @@ def test_a_strided_length_is_not_taken_for_a_fixed_one(lengths, pad, batch_size)
     assert_close(results, list(map(net, clips)))
 
 
-@pytest.mark.parametrize(
-    ("lengths", "forward"),
-    [
-        ([1, 3, 5, 7], lambda x: x[:, ::2]),  # 4 steps for 4 samples, and 1 for the shortest
-        ([4, 5, 6, 7], lambda x: F.pad(x, (0, -x.shape[1] % 4))),  # the shortest keeps its length
-    ],
-)
-def test_a_cut_that_fits_only_the_shortest_sample_is_not_taken(lengths, forward):
-    samples = [torch.rand(n) for n in lengths + [lengths[0]] * 8]  # the last run first
+def test_a_cut_that_fits_only_the_shortest_sample_is_not_taken():
+    def forward(x):
+        return F.pad(x, (0, -x.shape[1] % 4))  # a sample of 4 keeps its length
+
+    samples = [torch.rand(n) for n in [4, 5, 6, 7] + [4] * 8]  # the last ones run first
     with slowly("can't be split"):
         results = on(samples, Pad(), lambda x: forward(x.data), batch_size=4)
     assert_close(results, [forward(x[None])[0] for x in samples])

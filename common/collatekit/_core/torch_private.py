@@ -5,6 +5,7 @@ Collating works without any of them, so a torch that renames one breaks neither 
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,11 @@ def new_shared_storage(size: int) -> torch.UntypedStorage | None:
         return torch.UntypedStorage._new_shared(size)
     except (AttributeError, TypeError):
         return None
+
+
+def may_have_compiled() -> bool:
+    """Whether the compiler is loaded. The public calls would load it, which takes seconds."""
+    return "torch._dynamo" in sys.modules
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, unpack_sequ
 
 from .._core.errors import CollateError
 from .._core.records import Container, Kept, fields_of, is_from, rebuild, record_kind
-from .._core.torch_private import unwrapped
+from .._core.torch_private import may_have_compiled, unwrapped
 from ..batch import Device, to_device
 from .inputs import Batch
 
@@ -114,7 +113,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """For single runs on odd shapes, each of which would be compiled anew."""
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import is slow
+        if may_have_compiled():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if compiler := vars(module).get("_compiler"):  # masked(compile=True)
