@@ -51,7 +51,7 @@ def train(comparison: Comparison, way: str, seed: int, out: Path) -> Result:
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     process = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
     if process.returncode:
-        raise UserError(f"The run in {folder} failed:\n{process.stderr[-1000:]}")
+        raise UserError(f"The run in {folder} failed: {process.stderr[-1000:]}")
     metrics = json.loads((folder / "metrics.json").read_text())
     name, score = next(iter(metrics["test"].items()))
     with (folder / "history.csv").open() as file:

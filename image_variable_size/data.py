@@ -12,7 +12,7 @@ import tyro
 from torch.utils.data import Dataset
 
 from examplekit.args import TrainArgs, parse, require_at_least
-from examplekit.errors import UserError, note, run_command
+from examplekit.errors import UserError, note, printable, run_command
 from examplekit.resuming import make_splits
 from examplekit.splits import Splits
 from image_variable_size.image_files import ImageFile
@@ -60,9 +60,8 @@ def class_names(splits: Splits[Source]) -> list[str]:
     classes = sorted(trained | {image.label for image in splits.validation + splits.test})
     if len(classes) < 2:
         raise UserError(f"There is only one class, {classes[0]}. Give a folder for each of two.")
-    print(
-        f"classes: {', '.join(classes[:SHOWN_CLASSES])}{', ...' * (len(classes) > SHOWN_CLASSES)}"
-    )
+    shown = classes if len(classes) <= SHOWN_CLASSES else [*classes[:SHOWN_CLASSES], "..."]
+    print(printable(f"classes: {', '.join(shown)}"))
     if len(trained) < len(classes):
         note(f"no training image is of class {', '.join(c for c in classes if c not in trained)}")
     return classes
@@ -83,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for image in images:
             shape = image.load().shape[::-1]  # decoded, so that a damaged file shows up here
             line = {"path": str(image.path), "label": image.label, "shape": shape}
-            print(json.dumps(line, ensure_ascii=False))
+            print(printable(json.dumps(line, ensure_ascii=False)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import tyro
 # What is imported and not used is here for programs that name it by this module.
 from collatekit import BucketBatchSampler, predict  # noqa: F401
 from examplekit.args import PredictArgs, parse_prediction
-from examplekit.errors import run_command
+from examplekit.errors import printable, run_command
 from examplekit.run_folder import load_trained
 from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     collate = make_collate(setup["strategy"], setup["size"])
     batching: dict[str, Any] = {"sizes": dataset.sizes, "batch_size": args.batch_size}
     for index in predict(model, dataset, collate, **batching, budget=budget, forward=likeliest):
-        print(setup["classes"][index])
+        print(printable(setup["classes"][index]))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class ReaderArgs:
     label_column: str | None = None
     """The same for the labels."""
     encoding: str | None = None
-    """That table's encoding, if it isn't UTF-8, UTF-16 or cp1252."""
+    """That table's encoding, such as cp1252, if it isn't UTF-8, UTF-16 or UTF-32."""
 
 
 def read_images(path: Path, args: ReaderArgs) -> dict[str, list[ImageFile]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from examplekit.args import TrainArgs, parse
-from examplekit.errors import run_command
+from examplekit.errors import printable, run_command
 from examplekit.resuming import make_splits
 from examplekit.splits import Splits
 from seq2seq_translation.readers import Pair, ReaderArgs, read_pairs
@@ -58,14 +58,15 @@ class Args(ReaderArgs):
     """Show what the reader makes of a file or folder: one JSON line per pair."""
 
     path: tyro.conf.Positional[str]
-    """A delimited text file, a folder of splits, or hinglish-top."""
+    """A table or one side of parallel text, a folder of splits, or hinglish-top."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(Args, argv)
     for pairs in read_pairs(args.path, args).values():
         for source, target in pairs:
-            print(json.dumps({"source": source, "target": target}, ensure_ascii=False))
+            line = json.dumps({"source": source, "target": target}, ensure_ascii=False)
+            print(printable(line))
 
 
 if __name__ == "__main__":

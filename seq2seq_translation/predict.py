@@ -13,7 +13,7 @@ import tyro
 # What is imported and not used is here for programs that name it by this module.
 from collatekit import BucketBatchSampler, predict  # noqa: F401
 from examplekit.args import PredictArgs, parse_prediction, require_at_least
-from examplekit.errors import UserError, note, run_command
+from examplekit.errors import UserError, note, printable, run_command
 from examplekit.run_folder import load_trained
 from examplekit.text import decode_text
 from seq2seq_translation.collate import Collater
@@ -35,7 +35,7 @@ class Args(PredictArgs):
     input: str | None = None
     """A text file with one sentence a line, or - for standard input. Blank lines stay blank."""
     encoding: str | None = None
-    """The encoding of --input, if it isn't UTF-8, UTF-16 or cp1252."""
+    """The encoding of --input, such as cp1252, if it isn't UTF-8, UTF-16 or UTF-32."""
     beam: int = 1
     """How many beginnings of a translation to follow at once. 1 is greedy."""
     pretty: bool = False
@@ -81,7 +81,7 @@ def screen_width(text: str) -> int:
 
 
 def side_by_side(sentences: list[str], translations: list[str]) -> list[str]:
-    sentences = [" ".join(sentence.split()) for sentence in sentences]
+    sentences = [printable(" ".join(sentence.split())) for sentence in sentences]
     width = min(max(map(screen_width, sentences), default=0), WIDEST_COLUMN)
     return [
         f"{source}{' ' * (width - screen_width(source))}  |  {target}" if source else ""
@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     translations = map(vocabulary.decode, ids, dataset.frame["English"])
     lines = [next(translations) if sentence.strip() else "" for sentence in sentences]
     for line in side_by_side(sentences, lines) if args.pretty else lines:
-        print(line)
+        print(printable(line))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sentence pairs from delimited files, or from the public Hinglish-TOP data set."""
+"""Sentence pairs from tables, from parallel text, or from the public Hinglish-TOP data set."""
 
 import re
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from pathlib import Path
 
 from examplekit.download import cache_folder, download
 from examplekit.errors import UserError
-from examplekit.splits import read_splits
+from examplekit.splits import RivalSplits, read_splits
 from examplekit.tables import read_columns
 
+from . import parallel
 from .vocab import tokenise
 
 Pair = tuple[str, str]
@@ -29,26 +30,39 @@ HINGLISH_TOP_SHA256 = {
 @dataclass(kw_only=True)
 class ReaderArgs:
     source_column: str | None = None
-    """The column to translate from, by name or by number. Default: English, or en_query."""
+    """The column to translate from, by name or by number. Default: English, or en_query.
+    With a file per language, such as train.en and train.hi, it is the language: en."""
     target_column: str | None = None
     """The column to translate into. Default: Hinglish, or cs_query."""
     encoding: str | None = None
-    """The files' encoding, if it isn't UTF-8, UTF-16 or cp1252."""
+    """The files' encoding, such as cp1252, if it isn't UTF-8, UTF-16 or UTF-32."""
 
 
 def read_pairs(data: str, args: ReaderArgs) -> dict[str, list[Pair]]:
     """The pairs in each split that `data` has."""
     named = data == "hinglish-top" and not Path(data).exists()
     path = download_hinglish_top() if named else Path(data)
-    return read_splits(path, lambda file: read_file(file, args))
+    try:
+        return read_splits(
+            path,
+            lambda file: read_file(file, args),
+            is_companion=lambda file: parallel.is_translation(file, args.source_column),
+        )
+    except RivalSplits as error:
+        raise UserError(f"{error} {parallel.HINT}") from None
 
 
 def read_file(path: Path, args: ReaderArgs) -> list[Pair]:
-    choices = [(args.source_column or s, args.target_column or t) for s, t in COLUMNS]
-    hint = "Name the columns with --source-column and --target-column."
-    table = read_columns(path, list(dict.fromkeys(choices)), hint, args.encoding)
+    sides = parallel.languages_of(path, args.source_column)
+    if len(sides) > 1:
+        rows = parallel.read_parallel(sides, args.target_column, args.encoding)
+    else:
+        choices = [(args.source_column or s, args.target_column or t) for s, t in COLUMNS]
+        hint = f"Name the columns with --source-column and --target-column. {parallel.HINT}"
+        table = read_columns(path, list(dict.fromkeys(choices)), hint, args.encoding)
+        rows = list(table.itertuples(name=None))
     pairs = []
-    for line, source, target in table.itertuples():
+    for line, source, target in rows:
         check_length(source, f"{path}:{line}")
         check_length(target, f"{path}:{line}")
         pairs.append((source, target))

@@ -17,7 +17,7 @@ from examplekit.text import (
     start_of_data,
 )
 
-from .records import MAX_NESTING, Record, check_size, make_record, too_deep
+from .records import FIELDS, MAX_NESTING, Record, check_size, from_fields, make_record, too_deep
 from .tables import is_table, read_table
 from .tuple_text import parse_tuples
 
@@ -29,7 +29,7 @@ SVMLIGHT_SUFFIXES = (".svm", ".libsvm", ".svmlight")
 @dataclass(kw_only=True)
 class ReaderArgs:
     encoding: str | None = None
-    """The files' encoding, if it isn't UTF-8, UTF-16 or cp1252."""
+    """The files' encoding, such as cp1252, if it isn't UTF-8, UTF-16 or UTF-32."""
 
 
 def read_records(path: Path, args: ReaderArgs) -> dict[str, list[Record]]:
@@ -82,13 +82,12 @@ def _from_json(place: str, pairs: Any) -> Record:
         raise too_deep(place)
 
     keys = [key.strip().casefold() for key, _ in pairs]
-    for key in ("ids", "weights", "target"):
-        if keys.count(key) > 1 or (key not in keys and key != "target"):
+    for key in FIELDS:
+        if keys.count(key) > 1 or (key not in keys and key == "ids"):
             fault = "comes twice" if key in keys else "is missing"
             raise UserError(f'{place}: "{key}" {fault}. Write each record as {example}.')
     fields = {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
-    target = fields.get("target")
-    return make_record(place, fields["ids"], fields["weights"], [] if target is None else target)
+    return from_fields(place, fields)
 
 
 def parse_svmlight(text: str, path: Path) -> Iterator[Placed]:

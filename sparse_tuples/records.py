@@ -10,6 +10,7 @@ from examplekit.errors import UserError, shorten
 # ((count, span, [ids], entropy, array(weights)), array(target))
 Record = tuple[tuple[int, float, list[int], float, np.ndarray], np.ndarray]
 
+FIELDS = "ids", "weights", "target"
 MAX_IDS = 1_000_000  # in one record
 MAX_NESTING = 32
 MAX_MAGNITUDE = 1e30  # so that a record's sum still fits float32
@@ -46,6 +47,25 @@ def make_record(
             f"{place}: the count is {scalars[0]}, but {len(ids)} ids follow. Correct one."
         )
     return (len(ids), scalars[1], ids, float(scalars[2]), weights), target
+
+
+def from_fields(place: str, fields: dict[str, Any]) -> Record:
+    """From "ids", and from "weights" and "target" if they are there. A missing weight is 1."""
+    ids, weights, target = (fields.get(name) for name in FIELDS)
+    if weights is None and isinstance(ids, list):
+        weights = [1] * len(ids)
+        for name, values in fields.items():
+            if name not in FIELDS and _could_be_weights(values, len(ids)):
+                raise UserError(
+                    f'{place}: there are no "weights", but "{name}" has a number for each id. '
+                    'Rename it to "weights", or remove it to give every id a weight of 1.'
+                )
+    return make_record(place, ids, weights, [] if target is None else target)
+
+
+def _could_be_weights(values: Any, count: int) -> bool:
+    fits = isinstance(values, list) and len(values) == count > 0
+    return fits and all(type(value) in (int, float) for value in values)
 
 
 def check_size(place: str, ids: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from collatekit.arrow import ArrowDataset
 from examplekit.errors import UserError
 
-from .records import Record, make_record
+from .records import FIELDS, Record, from_fields
 
 SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 ROWS_AT_A_TIME = 4096
@@ -22,18 +22,17 @@ def read_table(path: Path) -> Iterator[tuple[str, Record]]:
     except ValueError as error:
         raise UserError(str(error)) from None
     columns = dataset.table.column_names
-    names = {
-        key: [c for c in columns if c.strip().casefold() == key]
-        for key in ("ids", "weights", "target")
-    }
-    for key, matches in names.items():
-        if len(matches) > 1 or (not matches and key != "target"):
+    keys = [column.strip().casefold() for column in columns]
+    for key in FIELDS:
+        if keys.count(key) > 1 or (key not in keys and key == "ids"):
             raise UserError(f"{path} needs one column called {key}, and has {columns}. Rename one.")
-    dataset = ArrowDataset(dataset.table.select([c for matches in names.values() for c in matches]))
+    if "weights" in keys:  # or else the other columns are needed, to see if one holds the weights
+        used = [column for column, key in zip(columns, keys, strict=True) if key in FIELDS]
+        dataset = ArrowDataset(dataset.table.select(used))
 
     for start in range(0, len(dataset), ROWS_AT_A_TIME):
         rows = dataset.__getitems__(range(start, min(start + ROWS_AT_A_TIME, len(dataset))))
         for number, row in enumerate(rows, start + 1):
-            ids, weights, target = [*row.values(), None][:3]
             place = f"{path}, row {number}"
-            yield place, make_record(place, ids, weights, [] if target is None else target)
+            fields = {column.strip().casefold(): value for column, value in row.items()}
+            yield place, from_fields(place, fields)

@@ -1,20 +1,31 @@
 """How a user's mistake ends: a short message on standard error, and no traceback."""
 
+import json
 import os
+import re
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 from collatekit import CollateError
 from examplekit import interrupts
+
+# Line ends, what starts a terminal's escape sequences, and what reverses the text after it.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the place, the cause and the fix."""
 
 
+def printable(text: str) -> str:
+    """Text from a user's file, as one line that a terminal only shows. JSON stays valid."""
+    return _CONTROLS.sub(lambda control: json.dumps(control[0]).strip('"'), text)
+
+
 def note(message: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":  # under torchrun, once per machine
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)
 
 
 def shorten(value: object, limit: int = 60) -> str:
@@ -41,16 +52,29 @@ def run_command(main: Callable[[], object]) -> None:
         sys.stdout.flush()
     except UserError as error:
         # From a DataLoader worker, the message comes behind the worker's traceback.
-        sys.exit(f"error: {str(error).rpartition('UserError: ')[2].strip()}")
+        _fail(str(error).rpartition("UserError: ")[2].strip())
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except OSError as error:
-        sys.exit(f"error: {error}")
+        _fail(str(error))
     except CollateError as error:  # its advice is for the program's author
         cause = str(error).rpartition("CollateError: ")[2].partition("\n")[0]
-        sys.exit(f"error: {cause} Lower --batch-size, or shrink the largest samples.")
+        _fail(f"{cause} Lower --batch-size, or shrink the largest samples.")
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):  # torch has no type for this
+            raise
+        interrupts.wind_down()
+        _fail(
+            f"{str(error).partition('.')[0]}. That usually means too little memory. Lower "
+            "--num-workers or --batch-size, and go on with --resume."
+        )
     except KeyboardInterrupt:
         interrupts.wind_down()
-        note("\nstopped")
+        note("")  # ends the line of the progress bar
+        note("stopped")
         sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"error: {printable(message)}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError, note, shorten
+from .older_runs import refuse
 from .text import numbered_lines
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
@@ -48,7 +49,8 @@ def _is_quoted(path: Path, text: str, first_line: int, delimiter: str, width: in
     edge = f"[^{re.escape(delimiter)}\\n]"
     whole_cell = re.compile(rf'(?<!{edge}) *"[^"]*(?:""[^"]*)*"(?!{edge})')
     cells, rest = list(whole_cell.finditer(text)), whole_cell.sub("", text)
-    stray = next((cell for cell in cells if _swallows_rows(cell, delimiter, width)), None)
+    strays = [cell for cell in cells if _swallows_rows(cell, delimiter, width)]
+    stray = strays[0] if strays else None
     starts_quoted = bool(cells) and "\n" not in text[: cells[0].start()] and cells[0] is not stray
 
     def place(cell: re.Match[str]) -> str:
@@ -60,8 +62,13 @@ def _is_quoted(path: Path, text: str, first_line: int, delimiter: str, width: in
         rows = (line for _, line in numbered_lines(text) if line.strip())
         if unclosed and all(line.count(delimiter) == width - 1 for line in rows):
             return False
-        if stray and "\n" in stray[0]:
-            note(f"{place(stray)} join several lines into one row. If they are text, double them.")
+        joining = [cell for cell in strays if "\n" in cell[0]]
+        if joining and not starts_quoted:  # a program that quotes the header quotes on purpose
+            refuse(
+                f"{place(joining[0])} join lines that look like rows of their own. If the quotes "
+                'are text, write them as in "size 5""". If this is one cell, put quotes around '
+                "the file's first cell too, to show that its quotes are meant."
+            )
         return True
 
     # In TSV a quote is usually text. It is quoting only if a writer evidently put it there.

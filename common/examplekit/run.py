@@ -108,7 +108,7 @@ class Run:
         content = {"version": run_folder.FORMAT_VERSION, **scores, **summary}
         write_atomically(folder / "metrics.json", json.dumps(content, indent=2).encode() + b"\n")
         self._unlock()
-        self.tracker.finish(scores, summary, progress.steps)
+        self.tracker.finish(scores, summary)
 
         labels = {"baseline": f"baseline: {baseline}"}
         rows = {labels.get(row, row.replace("_", " ")): named for row, named in scores.items()}

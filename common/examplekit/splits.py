@@ -5,12 +5,14 @@ import json
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from .errors import UserError, note
+from .older_runs import refuse
+from .text import format_suffix
 
 Sample = TypeVar("Sample")
 
@@ -22,6 +24,11 @@ SPLIT_NAMES = {
 HELD_OUT_SHARE = 0.1
 _PARTS = "train", "validation", "spare", "test"
 _DIGITS = 12
+_DATA_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".svm", ".parquet", ".arrow", ".txt"}
+
+
+class RivalSplits(UserError):
+    """Two files or folders could each be the same split."""
 
 
 @dataclass
@@ -95,10 +102,7 @@ def named_splits(entries: list[Path]) -> dict[str, list[Path]]:
     def whole(entry: Path) -> list[str]:
         return [(entry.name if entry.is_dir() else entry.stem).casefold()]
 
-    def words(entry: Path) -> list[str]:
-        return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", entry.name).casefold())
-
-    for names_of in (whole, words):
+    for names_of in (whole, _words):
         found = {
             split: matches
             for split, names in SPLIT_NAMES.items()
@@ -111,13 +115,18 @@ def named_splits(entries: list[Path]) -> dict[str, list[Path]]:
     for split, matches in found.items():
         if len({re.sub(r"\d+", "", match.name) for match in matches}) > 1:  # but for shard numbers
             both = " and ".join(match.name for match in matches)
-            raise UserError(
-                f"{matches[0].parent}: {both} could each be the {split} split. Move one away."
+            raise RivalSplits(
+                f"{matches[0].parent}: {both} could each be the {split} split. If they are its "
+                f"parts, put them in a folder called {split}, or else keep only one."
             )
     for entry in entries:
         if len(both_splits := [split for split in found if entry in found[split]]) > 1:
             raise UserError(f"{entry} could be {' or '.join(both_splits)}. Rename it.")
     return found
+
+
+def _words(entry: Path) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", entry.name).casefold())
 
 
 def entries_of(path: Path) -> list[Path]:
@@ -126,30 +135,37 @@ def entries_of(path: Path) -> list[Path]:
     return visible_entries(path) if path.is_dir() else []
 
 
-def note_unused(path: Path, used: Iterable[Path]) -> None:
-    known = set(used)
-    if unused := [entry.name for entry in entries_of(path) if entry not in known]:
-        note(f"{path}: not a split, so not read: {', '.join(unused)}")
+def note_unused(path: Path, used: Iterable[Path], known: Iterable[Path] = ()) -> None:
+    """Name what `path` holds besides its splits, and refuse what looks like more of them."""
+    used = list(used)
+    unused = sorted(set(entries_of(path)).difference(used, known))
+    for entry in unused:
+        splits = [split for split, names in SPLIT_NAMES.items() if set(names) & set(_words(entry))]
+        if splits and any(_is_of_a_kind(entry, other) for other in used):
+            refuse(
+                f"{entry} is named like {splits[0]} data, but wouldn't be read. Make it the split "
+                f"called {splits[0]} or a part of it, or move it out of {path}."
+            )
+    if unused:
+        note(f"{path}: not a split, so not read: {', '.join(entry.name for entry in unused)}")
 
 
-def split_places(path: Path) -> dict[str, list[Path]]:
+def _is_of_a_kind(first: Path, second: Path) -> bool:
+    if first.is_dir() or second.is_dir():
+        return first.is_dir() and second.is_dir()
+    return format_suffix(first) in {format_suffix(second), *_DATA_SUFFIXES}
+
+
+def split_places(path: Path, known: Collection[Path] = ()) -> dict[str, list[Path]]:
     """Where each split lies. A file, or a folder with no `train` in it, is all training data."""
-    if found := named_splits(entries_of(path)):
-        note_unused(path, (place for places in found.values() for place in places))
+    if found := named_splits([entry for entry in entries_of(path) if entry not in known]):
+        note_unused(path, (place for places in found.values() for place in places), known)
     elif path.is_dir() and not any(path.name.casefold() in n for n in SPLIT_NAMES.values()):
         raise UserError(
             f"{path} holds no file or folder called train. Name one file, or call the files "
             "train, validation and test (with any extension)."
         )
     return found or {"train": [path]}
-
-
-def find_splits(path: Path) -> dict[str, Path]:
-    """For data that has one file or folder per split, or none."""
-    found = split_places(path) if named_splits(entries_of(path)) else {"train": [path]}
-    if any(len(places) > 1 for places in found.values()):
-        raise UserError(f"{path} holds a split in several parts. Put them in one folder.")
-    return {split: places[0] for split, places in found.items()}
 
 
 def files_of_split(path: Path) -> list[Path]:
@@ -165,12 +181,22 @@ def files_of_split(path: Path) -> list[Path]:
     return entries
 
 
-def read_splits(path: Path, read: Callable[[Path], list[Sample]]) -> dict[str, list[Sample]]:
-    """The samples of each split that is there, with `read` called on each of its files."""
-    return {
-        split: [x for place in places for file in files_of_split(place) for x in read(file)]
-        for split, places in split_places(path).items()
-    }
+def read_splits(
+    path: Path,
+    read: Callable[[Path], list[Sample]],
+    is_companion: Callable[[Path], bool] = lambda file: False,
+) -> dict[str, list[Sample]]:
+    """The samples of each split that is there, with `read` called on each of its files.
+
+    A companion is a file that `read` finds by itself, such as a text's translation.
+    """
+    found = {}
+    for split, places in split_places(path, list(filter(is_companion, entries_of(path)))).items():
+        files = [file for place in places for file in files_of_split(place)]
+        if files != [path]:
+            files = [file for file in files if not is_companion(file)]
+        found[split] = [sample for file in files for sample in read(file)]
+    return found
 
 
 def complete(

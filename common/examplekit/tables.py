@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from .errors import UserError, note, report_skipped, shorten
+from .older_runs import is_older_run, refuse
 from .quoting import Row, split_rows
 from .text import is_json, json_values, numbered_lines, read_text
 
@@ -38,8 +39,8 @@ def read_columns(
 ) -> pd.DataFrame:
     """The first set of columns in `choices` that the file has, as text, indexed by line number.
 
-    Numbers count from 1 in a file with no header. Rows that lack one of the cells are skipped and
-    reported. `hint` says how to name other columns.
+    Numbers count from 1 in a file with no header. A row with an empty cell is skipped and reported,
+    and one whose cells are unclear is refused. `hint` says how to name other columns.
     """
     text, problems = read_text(path, encoding), list[str]()
     if not text.strip():
@@ -71,25 +72,36 @@ def _missing(path: Path, choices: Choices, found: str, hint: str) -> MissingColu
 def _from_json(
     path: Path, text: str, choices: Choices, hint: str, problems: list[str]
 ) -> tuple[Sequence[str], Iterator[Row]]:
-    def cells(value: Any) -> dict[str, str]:
+    def cells(value: Any) -> dict[str, Any]:
         """Those of an object inside count too, as in {"translation": {"en": ..., "hi": ...}}."""
         own = value if isinstance(value, dict) else {}
         parts = [*(part for part in own.values() if isinstance(part, dict)), own]
-        return {_key(k): v.strip() for part in parts for k, v in part.items() if isinstance(v, str)}
+        return {_key(key): cell for part in parts for key, cell in part.items()}
 
-    values = json_values(text, path, parse_int=str, parse_float=str)
+    def as_text(line: int, name: str, cell: Any) -> str:
+        if isinstance(cell, str):
+            return cell.strip()
+        if cell not in (None, [], {}):
+            refuse(f"{path}:{line}: {name} is {shorten(cell)}. Write it as one text, in quotes.")
+        return ""
+
+    # Numbers stay as they are written. NaN is how Python writes an empty cell.
+    values = json_values(text, path, parse_int=str, parse_float=str, parse_constant=lambda _: None)
     records = [(line, cells(value)) for line, value in values]
-    keys = {key for _, record in records for key in record}
+    keys = {key for _, record in records for key, cell in record.items() if isinstance(cell, str)}
     for names in choices:
         if all(_key(name) in keys for name in names):
-            return names, ((n, [own.get(_key(name), "") for name in names]) for n, own in records)
+            return names, (
+                (line, [as_text(line, name, record.get(_key(name))) for name in names])
+                for line, record in records
+            )
     raise _missing(path, choices, f"Its keys with text are {shorten(sorted(keys), 200)}.", hint)
 
 
 def _from_delimited(
     path: Path, text: str, choices: Choices, hint: str, problems: list[str]
 ) -> tuple[Sequence[str], Iterator[Row]]:
-    layout = _find_header(path, text, choices, problems) or _by_number(path, text, choices, hint)
+    layout = _find_header(path, text, choices) or _by_number(path, text, choices, hint)
     delimiter, width = layout.delimiter, layout.width
     rows = list(split_rows(path, text[layout.offset :], layout.line, delimiter, width))
     header = rows.pop(0)[1] if layout.has_header else []
@@ -99,13 +111,24 @@ def _from_delimited(
         is_from_r = text.startswith('"', layout.offset) or all(c[0].isdigit() for _, c in rows)
         rows = [(line, cells[is_from_r:]) for line, cells in rows]
 
+    # A delimiter in the text also shifts a row whose last cell is empty, and then leaves an empty
+    # cell over. That is harmless if every row has one, or if the last column is one that is read.
+    longest = max(width, min((len(cells) for _, cells in rows), default=0))
+    may_hide_a_shift = bool(header) and named - 1 not in layout.wanted and not is_older_run()
+
     def usable() -> Iterator[Row]:
         for line, cells in rows:
             values = [cells[n].strip() if n < len(cells) else "" for n in layout.wanted]
-            if "".join(cells[named:]).strip() and (header or delimiter != "\t"):
-                problems.append(
+            has_more = "".join(cells[named:]).strip() and (header or delimiter != "\t")
+            if has_more or (may_hide_a_shift and len(cells) > longest):
+                refuse(
                     f"{path}:{line}: {len(cells)} cells in a table of {named}. "
                     f"Put quotes around text that holds {delimiter!r}."
+                )
+            elif len(cells) <= max(layout.wanted) and delimiter in "".join(cells):
+                refuse(
+                    f"{path}:{line}: quotes join this row into {len(cells)} cell(s), in a table of "
+                    f"{named}. Put them around one cell at a time."
                 )
             elif header and list(map(_key, values)) == list(map(_key, layout.names)):
                 problems.append(f"{path}:{line}: the header again.")
@@ -120,13 +143,13 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([first], delimiter=delimiter, skipinitialspace=True))
 
 
-def _find_header(path: Path, text: str, choices: Choices, problems: list[str]) -> Layout | None:
+def _find_header(path: Path, text: str, choices: Choices) -> Layout | None:
     offset, above = 0, list[tuple[int, str]]()
     for number, line in islice(numbered_lines(text), HEADER_WITHIN_LINES):
         for delimiter in DELIMITERS:
             header = [_key(cell) for cell in _cells(line, delimiter)]
             for names in choices:
-                is_data = above and all(name.isdecimal() for name in names)
+                is_data = text[:offset].strip() and all(name.isdecimal() for name in names)
                 if is_data or not all(_key(name) in header for name in names):
                     continue
                 for name in names:
@@ -134,17 +157,23 @@ def _find_header(path: Path, text: str, choices: Choices, problems: list[str]) -
                         raise UserError(
                             f"{path}:{number}: two columns are called {name}. Rename one."
                         )
-                problems += [
-                    f"{path}:{n}: above the header."
-                    for n, row in above
-                    if sum(map(bool, _cells(row, delimiter))) >= len(names) and row[0] != "#"
-                ]
                 wanted = [header.index(_key(name)) for name in names]
+                for row_number, row in above:
+                    if _could_be_a_row(_cells(row, delimiter), len(header), wanted):
+                        refuse(
+                            f"{path}:{row_number}: this row stands above the header, in line "
+                            f"{number}. Move it down, or start it with # if it is a title."
+                        )
                 return Layout(names, wanted, delimiter, len(header), number, offset, True)
         offset += len(line)
-        is_title = not above and line.endswith("\n\n")  # set off by an empty line
-        above += [(number, line)] if line.strip() and not is_title else []
+        is_title = line.startswith("#") or (not above and line.endswith("\n\n"))
+        if line.strip() and not is_title:
+            above.append((number, line))
     return None
+
+
+def _could_be_a_row(cells: list[str], width: int, wanted: list[int]) -> bool:
+    return len(cells) == width and all(cells[column].strip() for column in wanted)
 
 
 def _by_number(path: Path, text: str, choices: Choices, hint: str) -> Layout:

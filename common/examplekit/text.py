@@ -10,11 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from .errors import UserError
 
-from .errors import UserError, note
-
-ENCODINGS = ["utf_8", "cp1252", *(f"utf_{n}{end}" for n in (16, 32) for end in ("", "_le", "_be"))]
 _UNPACKERS = {".gz": gzip.decompress, ".bz2": bz2.decompress, ".xz": lzma.decompress}
 _COMMENTS = re.compile(r"(?:\s+|#.*|//.*)*")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|#.*|//.*)*")
@@ -38,30 +35,30 @@ def decode_text(raw: bytes, path: Path | str, encoding: str | None = None) -> st
     """The text, with no byte-order mark and "\\n" as the only line end. Errors name `path`."""
     if raw.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
         raise UserError(f"{path} is a workbook or an archive. Unpack it, or save it as text.")
-    if encoding is None:
-        # By default it takes symbols and emoji for signs of a wrong encoding, even in UTF-8.
-        matches = from_bytes(raw, cp_isolation=ENCODINGS, threshold=3, preemptive_behaviour=False)
-        encoding = min((m.encoding for m in matches), key="utf_8".__ne__, default="utf_8")
-        if encoding not in ("utf_8", "ascii"):
-            name = encoding.replace("_", "-")
-            note(f"{path}: not UTF-8, so read as {name}. If that is wrong, use --encoding.")
+    # UTF-16 and UTF-32 show in the first bytes. Nothing tells one 8-bit encoding from another.
+    encoding = encoding or json.detect_encoding(raw)
     try:
-        text = raw.decode(encoding)
+        text = _with_plain_line_ends(raw.decode(encoding)).removeprefix("\ufeff")
     except LookupError:
         raise UserError(f"--encoding {encoding} is unknown. Try utf-8 or cp1252.") from None
     except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
+        before = error.object[: error.start].decode(encoding, "replace")
+        line = _with_plain_line_ends(before).count("\n") + 1
         raise UserError(
-            f"{path}:{line}: these bytes aren't {error.encoding}. Save the file as UTF-8, or name "
-            "its encoding with --encoding."
+            f"{path}:{line}: these bytes aren't {encoding}. Correct this line, or, if the whole "
+            "file has another encoding, name it, as in --encoding cp1252."
         ) from None
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(
-            f"{path}:{line}: holds a NUL byte, so it isn't text. Save it as UTF-8 text."
+            f"{path}:{line}: holds a NUL byte, so it isn't text. Save it as UTF-8 text, or name "
+            "its encoding with --encoding."
         )
     return text
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def numbered_lines(text: str, first: int = 1) -> Iterator[tuple[int, str]]:

@@ -7,6 +7,15 @@ from typing import Any
 
 from .errors import note
 
+# By default wandb also sends what is printed, the command line, the code and the git remote.
+ONLY_WHAT_IS_LOGGED = {
+    "console": "off",
+    "save_code": False,
+    "disable_git": True,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+}
+
 
 class Tracker:
     def __init__(
@@ -29,7 +38,8 @@ class Tracker:
                     group=example,
                     name=folder.resolve().name,
                     dir=str(folder),
-                    config=config,
+                    config={name: value for name, value in config.items() if name != "data"},
+                    settings=ONLY_WHAT_IS_LOGGED,
                     id=run_id,  # saved in the checkpoint, so that --resume goes on in one run
                     resume="allow",
                     allow_val_change=True,  # as of --epochs
@@ -43,18 +53,17 @@ class Tracker:
     def log_loss(self, step: int, loss: float) -> None:
         self.log({"loss": loss}, step)
 
-    def finish(
-        self, scores: dict[str, dict[str, float]], summary: dict[str, Any], step: int
-    ) -> None:
+    def finish(self, scores: dict[str, dict[str, float]], summary: dict[str, Any]) -> None:
         if self.run is None:
             return
         with self._failure_is_a_note():
             flat = {
                 f"{row}_{name}": x for row, named in scores.items() for name, x in named.items()
             }
-            files = [self.folder / name for name in ("curves.png", "batch.png")]
-            plots = {file.stem: self.image(str(file)) for file in files if file.exists()}
-            self.run.log(flat | summary | plots, step=step)
+            curves = self.folder / "curves.png"  # and not batch.png, which shows training samples
+            plots = {"curves": self.image(str(curves))} if curves.exists() else {}
+            # At wandb's own step. A resumed run is past our last one, and would drop the scores.
+            self.run.log(flat | summary | plots, step=None)
             self.run.finish()
 
     @contextmanager

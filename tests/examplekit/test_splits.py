@@ -55,7 +55,13 @@ def test_a_splits_name_may_be_part_of_a_files_and_shards_are_joined(tmp_path):
     shards = ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"]
     found = read(tmp_path, *shards, "dev.en-hi.jsonl", "myTest.csv", "constraints.txt")
     assert found == {"train": shards, "validation": ["dev.en-hi.jsonl"], "test": ["myTest.csv"]}
-    assert read(tmp_path, "train.csv") == {"train": ["train.csv"]}  # an exact name comes first
+
+
+@pytest.mark.parametrize("other", ["train2.csv", "train_more.tsv", "myTest.csv", "val_2.csv.gz"])
+def test_a_file_that_is_named_like_a_split_is_never_left_out(tmp_path, other):
+    assert read(tmp_path, "train.csv", "train_it.py", "notes.csv") == {"train": ["train.csv"]}
+    with pytest.raises(UserError, match=f"{other} is named like .* wouldn't be read"):
+        read(tmp_path, other)
 
 
 def test_splits_stay_as_they_were_when_a_test_sample_goes():

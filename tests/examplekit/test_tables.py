@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from examplekit.errors import UserError
+from examplekit.older_runs import reading_as
 from examplekit.tables import read_columns
 
 CLEAN = "English,Hinglish\nwater,पानी\nNA,null\n007,1.50\n"
@@ -24,7 +25,8 @@ def read(folder, content, encoding=None):
     "content",
     [
         CLEAN,
-        CLEAN.encode("utf-8-sig"),
+        *(CLEAN.encode(f"utf-{kind}") for kind in ("8-sig", "16", "16-be", "16-le", "32")),
+        "# words, by me\n" + CLEAN,
         '"English"\t"Hinglish"\n'
         + "".join(f'"{n}"\t"{a}"\t"{b}"\n' for n, (a, b) in enumerate(ROWS)),
         "English,Hinglish\n" + "".join(f"{n},{a},{b}\n" for n, (a, b) in enumerate(ROWS)),
@@ -76,28 +78,35 @@ def test_what_a_csv_writer_wrote_reads_back(tmp_path_factory, rows, delimiter, q
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(
         [["English", "Hinglish"], *rows]
     )
-    assert read(tmp_path_factory.getbasetemp(), text.getvalue()) == rows
+    try:
+        assert read(tmp_path_factory.getbasetemp(), text.getvalue()) == rows
+    except UserError:  # lines in a cell may look like rows, and then the message's fix works
+        assert any("\n" in cell and delimiter in cell for row in rows for cell in row)
+        mended = '"English"' + text.getvalue().removeprefix("English")
+        assert read(tmp_path_factory.getbasetemp(), mended) == rows
 
 
 def test_unusable_rows_are_named_by_line_and_counted(tmp_path, capsys):
-    text = (
-        'Title\nEnglish,Hinglish\n"two\nlines",a\nno target,\nyes, no,b\nEnglish,Hinglish\nok,c\n'
-    )
+    text = 'Title\nEnglish,Hinglish\n"two\nlines",a\nno target,\nEnglish,Hinglish\nok,c\n'
     assert read(tmp_path, text) == [["two\nlines", "a"], ["ok", "c"]]
     notes = capsys.readouterr().err
-    for words in (
-        "csv:5: no text in column Hinglish",
-        "csv:6: 3 cells",
-        "csv:7",
-        "3 unusable rows",
-    ):
+    for words in ("csv:5: no text in column Hinglish", "csv:6: the header", "2 unusable rows"):
         assert words in notes
 
 
-def test_excels_ansi_is_read_with_a_note_and_others_by_flag(tmp_path, capsys):
-    assert read(tmp_path, "English,Hinglish\ncafé,it’s".encode("cp1252")) == [["café", "it’s"]]
-    assert "cp1252" in capsys.readouterr().err
-    assert read(tmp_path, "English,Hinglish\na,да".encode("cp1251"), "cp1251") == [["a", "да"]]
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("codec", "text"), [("cp1252", "café"), ("cp1251", "да"), ("gbk", "你好")])
+def test_an_8_bit_file_is_refused_by_line_and_read_by_flag(tmp_path, codec, text, end):
+    content = end.join(["English,Hinglish", "a,b", f"c,{text}"]).encode(codec)
+    with pytest.raises(UserError, match=r"csv:3: .*--encoding"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, codec) == [["a", "b"], ["c", text]]
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig"])
+def test_a_stray_byte_in_utf8_is_refused_by_line(tmp_path, codec):
+    with pytest.raises(UserError, match=r"csv:3: .*--encoding"):
+        read(tmp_path, "English,Hinglish\ntea,möchte\n".encode(codec) + b"\x92s late,a\n")
 
 
 @pytest.mark.parametrize(
@@ -110,6 +119,13 @@ def test_excels_ansi_is_read_with_a_note_and_others_by_flag(tmp_path, capsys):
         ('English,Hinglish\na,b\n"open, never closed,c\nd,e\n', "csv:3: can't split"),
         (CLEAN.encode() + b"\x81,a\n", "csv:5: these bytes aren't utf-8"),
         (CLEAN + "a\0,b\n", "csv:5: holds a NUL"),
+        ("English,Hinglish\nhi,namaste\nyes, please,haan\n", "csv:3: 3 cells in a table of 2"),
+        ("English,Hinglish\nyes, please,haan\nno, thanks,nahi\n", "csv:2: 3 cells"),
+        ("English,Hinglish,note\nhi,namaste,\nyes, please,haan,\n", "csv:3: 4 cells"),
+        ('English,Hinglish\n"hello,namaste\nbye,alvida\nsize 5",paanch\n', "csv:2: .*join lines"),
+        ('English,Hinglish\nhi,namaste\n"bye,alvida"\n', "csv:3: quotes join this row"),
+        ("go,jao\n" + CLEAN, "csv:1: this row stands above the header"),
+        ('{"English": "a", "Hinglish": "b"}\n{"English": "c", "Hinglish": ["d"]}', "csv:2: Hing"),
         (b"PK\x03\x04", "workbook"),
     ],
 )
@@ -118,40 +134,10 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, content, words):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("codec", ["utf-16", "utf-16-be", "utf-16-le", "utf-32"])
-def test_any_encoding_but_utf8_is_named(tmp_path, capsys, codec):
-    assert read(tmp_path, CLEAN.encode(codec)) == ROWS
-    assert f"pairs.csv: not UTF-8, so read as {codec}" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("text", ["«CAFÉ»", "€5 ± 2 °C ½", "“ÀÉÎÕÜ”…™", "ñ¿¡"])
-@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
-def test_symbols_are_no_sign_of_another_encoding(tmp_path, text, codec):
-    assert read(tmp_path, f"English,Hinglish\r\nsay {text},{text}\r\n".encode(codec)) == [
-        [f"say {text}", text]
-    ]
-
-
-@pytest.mark.parametrize("emoji", ["👍🏽", "🇮🇳🇮🇳", "❤️🔥"])
-def test_utf8_full_of_emoji_stays_utf8(tmp_path, capsys, emoji):
-    assert read(tmp_path, "English,Hinglish\n" + f"{emoji},x{emoji}\n" * 3)[2] == [
-        emoji,
-        f"x{emoji}",
-    ]
-    assert capsys.readouterr().err == ""
-
-
-def test_a_stray_byte_in_utf8_gets_a_note(tmp_path, capsys):
-    read(tmp_path, "English,Hinglish\ncafé,x\n".encode() + b"\xff,a\n")
-    assert "pairs.csv: not UTF-8, so read as cp1252" in capsys.readouterr().err
-
-
 def test_two_stray_quotes_swallow_no_rows(tmp_path, capsys):
     text = 'English\tHinglish\n"I go\tchala\nb\tc\nno target\nand back"\twapas\n'
     assert read(tmp_path, text) == [['"I go', "chala"], ["b", "c"], ['and back"', "wapas"]]
     assert "csv:4: no text" in capsys.readouterr().err
-    assert len(read(tmp_path, text.replace("\t", ","))) == 1  # in CSV they are quoting
-    assert "join several lines into one row" in capsys.readouterr().err
 
 
 def test_excels_quotes_in_tsv_go_and_doubtful_ones_get_a_note(tmp_path, capsys):
@@ -174,8 +160,13 @@ def test_without_a_header_columns_go_by_number(tmp_path, delimiter):
         read_columns(path, [("1", "4")], "")
 
 
-def test_rows_above_the_header_and_records_without_a_key_are_counted(tmp_path, capsys):
-    assert read(tmp_path, "go,jao\n" + CLEAN) == ROWS
-    assert "csv:1: above the header" in capsys.readouterr().err
+def test_an_older_run_gets_the_rows_that_it_had(tmp_path, capsys):
+    text = 'go,jao\nEnglish,Hinglish\nyes, please,haan\n"hello,namaste\nsize 5",paanch\nok,theek\n'
+    with reading_as(2):
+        assert read(tmp_path, text) == [["hello,namaste\nsize 5", "paanch"], ["ok", "theek"]]
+    assert capsys.readouterr().err.count("a new run would stop here") == 3
+
+
+def test_records_without_a_key_are_counted(tmp_path, capsys):
     assert read(tmp_path, '{"English": "a", "Hinglish": "b"}\n{"English": "c"}\n7') == [["a", "b"]]
     assert "2 unusable rows" in capsys.readouterr().err

@@ -21,6 +21,9 @@ real |= {"init().log": Run.log, "init().finish": Run.finish}
 for name, positional, keywords in json.load(sys.stdin):
     positional += name.startswith("init().")  # self
     inspect.signature(real[name]).bind(*[None] * positional, **dict.fromkeys(keywords))
+from examplekit.tracking import ONLY_WHAT_IS_LOGGED
+settings = wandb.Settings(**ONLY_WHAT_IS_LOGGED)
+assert all(getattr(settings, name) == value for name, value in ONLY_WHAT_IS_LOGGED.items())
 """
 
 
@@ -45,8 +48,27 @@ def test_config_losses_metrics_and_plots_are_logged(wandb, tmp_path):
     assert [step for step, values in logged if "loss" in values] == [1, 2, 3, 4]
     assert [step for step, values in logged if "validation_r2" in values] == [2, 4]
     assert logged[-1][1]["test_mae"] == metrics_of(tmp_path)["test"]["mae"]
-    assert {"curves", "batch"} <= logged[-1][1].keys()
     run.finish.assert_called_once()
+
+
+def test_only_curves_and_numbers_leave_the_machine(wandb, tmp_path):
+    main(flags(*QUICK, "--out", tmp_path, "--wandb"))
+    wandb.Image.assert_called_once_with(str(tmp_path / "curves.png"))
+    assert "six_records" not in str(wandb.mock_calls)
+    assert wandb.init.call_args.kwargs["settings"]["console"] == "off"
+
+
+def test_resuming_with_no_epochs_left_logs_the_test_scores(wandb, tmp_path):
+    main(flags(*QUICK, "--out", tmp_path, "--wandb"))
+    kept = {}
+
+    def log(values, step):
+        if step is None or step > 4:  # wandb drops what is logged for a step that it has closed
+            kept.update(values)
+
+    wandb.init.return_value.log = log
+    main(flags("--out", tmp_path, "--wandb", "--resume"))
+    assert kept["test_mae"] == metrics_of(tmp_path)["test"]["mae"]
 
 
 @pytest.mark.parametrize("failing", ["import", "init", "log", "finish"])

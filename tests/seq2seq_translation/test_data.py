@@ -154,3 +154,38 @@ def test_sources_that_the_model_cannot_tell_apart_stay_in_one_split(tmp_path):
     splits, _ = data.load_splits(data.DataArgs(data=str(tmp_path / "a.csv")))
     parts = splits.train, splits.validation, splits.test
     assert [len({source.split()[1] for source, _ in part}) for part in parts] == [24, 3, 3]
+
+
+def write_sides(folder, pattern, **texts):
+    for language, text in texts.items():
+        path = folder / pattern.format(language)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(text.encode())
+
+
+@pytest.mark.parametrize(
+    "pattern", ["train.{}", "train.en-hi.{}", "train_{}.txt", "{}.train", "train/corpus.{}"]
+)
+def test_a_file_per_language_is_read_given_which_is_the_source(tmp_path, capsys, pattern):
+    write_sides(tmp_path, pattern, en='yes, "sir"\r\nlost\r\na\tb\r\n\r\n', hi="हाँ\n\nc\u2028d")
+    write_sides(tmp_path, pattern.replace("train", "test"), en="go", hi="jao")
+    with pytest.raises(UserError, match="--source-column en"):
+        read_pairs(str(tmp_path), ReaderArgs())
+    found = read_pairs(str(tmp_path), ReaderArgs(source_column="en"))
+    assert found == {"train": [('yes, "sir"', "हाँ"), ("a\tb", "c\u2028d")], "test": [("go", "jao")]}
+    assert f"{pattern.format('hi')}:2: no text" in capsys.readouterr().err.replace("\\", "/")
+    assert read_pairs(str(tmp_path), ReaderArgs(source_column="hi"))["test"] == [("jao", "go")]
+
+
+def test_parallel_text_needs_one_target_with_as_many_lines(tmp_path):
+    write_sides(tmp_path, "corpus.{}", en="a\nb\n", hi="c\nd\n", de="e\n")
+
+    def read(target):
+        args = ReaderArgs(source_column="en", target_column=target)
+        return read_pairs(str(tmp_path / "corpus.en"), args)
+
+    assert read("hi") == {"train": [("a", "c"), ("b", "d")]}
+    with pytest.raises(UserError, match=r"comes in en, de, hi.*--target-column"):
+        read(None)
+    with pytest.raises(UserError, match=r"corpus\.en has 2 lines, but .*corpus\.de has 1"):
+        read("de")

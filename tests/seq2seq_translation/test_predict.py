@@ -34,7 +34,7 @@ def translate(run, capsys):
 
 @pytest.mark.parametrize(
     ("encoding", "end"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")],
 )
 def test_a_file_or_a_pipe_gives_a_line_per_line(translate, tmp_path, monkeypatch, encoding, end):
     expected = [translate(line)[0] if line.strip() else "" for line in LINES]

@@ -82,7 +82,8 @@ def test_a_record_may_be_empty(tmp_path, name, text):
         ("a.jsonl", '{"ids": [1], "weights": [1e39], "target": 1}', "finite"),
         ("a.jsonl", '{"ids": [1], "weights": [1], "target": [1, 2]}', "2 numbers"),
         ("a.jsonl", '{"ids": [1], "weights": [1]}', "no target"),
-        ("a.jsonl", '{"ids": [1], "target": 1}', '"weights" is missing'),
+        ("a.jsonl", '{"weights": [1], "target": 1}', '"ids" is missing'),
+        ("a.jsonl", '{"ids": [1], "values": [0.5], "target": 1}', '"values" has a number for each'),
         ("a.jsonl", '{"ids": [1], "ids": [2], "weights": [1], "target": 1}', "twice"),
         ("a.jsonl", '{"ids": [1], "wei', "valid JSON"),
         pytest.param("a.jsonl", "[" * 100_000, "nested", id="deep JSON"),
@@ -145,9 +146,22 @@ def test_tables_give_the_same_tuple_and_name_a_bad_row(tmp_path, name):
     write(pyarrow.table(columns | {"ids": [[3, 8], None]}), tmp_path / name)
     with pytest.raises(UserError, match="row 2: ids is None"):
         read_records(tmp_path / name, ReaderArgs())
-    write(pyarrow.table({"ids": [[1]]}), tmp_path / name)
-    with pytest.raises(UserError, match="one column called weights"):
+    write(pyarrow.table({"weights": [[1]]}), tmp_path / name)
+    with pytest.raises(UserError, match="one column called ids"):
         read_records(tmp_path / name, ReaderArgs())
+
+
+@pytest.mark.parametrize("more", [{}, {"weights": None}, {"tags": ["a", "b"]}])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_ids_without_weights_weigh_one_each(tmp_path, name, more):
+    record = {"ids": [3, 8], "target": 2} | more
+    if name == "a.jsonl":
+        write_records(tmp_path / name, [record])
+    else:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / name)
+    [((_, _, ids, spread, weights), target)] = read_records(tmp_path / name, ReaderArgs())["train"]
+    assert (ids, weights.tolist(), target.tolist()) == ([3, 8], [1, 1], [2])
+    assert spread == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("name", ["a9a.t", "a.txt", "a.t.bz2", "a.svm.gz", "a.xz"])
