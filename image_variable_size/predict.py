@@ -11,11 +11,12 @@ import tyro
 from collatekit import BucketBatchSampler, predict  # noqa: F401
 from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import printable, run_command
+from examplekit.older_runs import reading_as
 from examplekit.run_folder import load_trained
 from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
 from image_variable_size.fixed import classify, likeliest  # noqa: F401
-from image_variable_size.image_files import ImageFile, note_caveats
+from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model
 
@@ -27,7 +28,7 @@ class Args(PredictArgs):
     """Print one class name per image."""
 
     inputs: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Image or .npy files. They are shrunk or resized as in training."""
+    """Image or array files. They are shrunk or resized as in training."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     model.double().eval()
 
     options = setup["max_side"], setup.get("channels_first", False)
-    files = [ImageFile.from_header(Path(name), "", *options) for name in args.inputs]
-    note_caveats(files)
+    with reading_as(setup["first_version"]):
+        files = [ImageFile.from_header(Path(name), "", *options) for name in args.inputs]
     require_channels(files, setup["channels"], "the model was trained on")
     dataset = ImageDataset(files, classes=[""])
     budget = max(PIXELS_PER_BATCH, *(height * width for height, width in dataset.sizes))

@@ -125,6 +125,10 @@ def named_splits(entries: list[Path]) -> dict[str, list[Path]]:
     return found
 
 
+def splits_in_name(entry: Path) -> list[str]:
+    return [split for split, names in SPLIT_NAMES.items() if set(names) & set(_words(entry))]
+
+
 def _words(entry: Path) -> list[str]:
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", entry.name).casefold())
 
@@ -140,7 +144,7 @@ def note_unused(path: Path, used: Iterable[Path], known: Iterable[Path] = ()) ->
     used = list(used)
     unused = sorted(set(entries_of(path)).difference(used, known))
     for entry in unused:
-        splits = [split for split, names in SPLIT_NAMES.items() if set(names) & set(_words(entry))]
+        splits = splits_in_name(entry)
         if splits and any(_is_of_a_kind(entry, other) for other in used):
             refuse(
                 f"{entry} is named like {splits[0]} data, but wouldn't be read. Make it the split "

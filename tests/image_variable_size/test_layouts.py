@@ -1,5 +1,6 @@
 """Image data sets as people have them."""
 
+import json
 import struct
 import zlib
 
@@ -9,6 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from examplekit.errors import UserError
+from examplekit.older_runs import reading_as
 from image_variable_size import fixed, predict
 from image_variable_size.data import ImageDataset
 from image_variable_size.readers import ReaderArgs, read_images
@@ -78,7 +80,33 @@ def labels_in(path, **options):
             {"train": ["cat", "test_tube", "toy_train"]},
             "",
         ),
-        ("1.png 3.png", {"labels.csv": TABLE + b"1.png,c"}, {"train": A}, "2 unusable rows"),
+        ("1.png 2.png", {"labels.csv": TABLE + b"1.png,a\n3.png,a"}, {"train": AB}, "2 unusable"),
+        ("part_1/2.png part_2/1.png", {"labels.csv": TABLE}, {"train": AB[::-1]}, ""),
+        (
+            "part_1/IM_1.png part_1/IM_2.png part_2/IM_3.png",
+            {"meta.csv": b"image_id,label\nIM_1,a\nIM_2,b\nIM_3,a", "pixels.csv": b"p0,label\n1,2"},
+            {"train": [*AB, "a"]},
+            "",
+        ),
+        ("a/1.png a/2.png b/1.png b/2.png", {"some.csv": TABLE}, {"train": [*"aabb"]}, ""),
+        (
+            "a/0.png a/2.png b/1.png b/3.png",
+            {"classes.csv": b"id,label\n0,x\n1,y"},
+            {"train": [*"aabb"]},
+            "folders' names",
+        ),
+        (
+            "a/1.png b/2.png a/3.png",
+            {"train.csv": TABLE, "test.csv": b"image,label\n3.png,a"},
+            {"train": AB, "test": A},
+            "",
+        ),
+        (
+            "1.png 2.png 3.png 4.png",
+            {"l1.csv": TABLE, "l2.csv": b"id,label\n3,a", "test.csv": b"id,label\n4,a"},
+            {"train": [*AB, "a"], "test": A},
+            "",
+        ),
         ("1.png 2.png 3.png", {"labels.csv": TABLE}, {"train": AB}, "3.png: is in no class's"),
     ],
 )
@@ -87,6 +115,58 @@ def test_a_layout_is_read(tmp_path, capsys, names, tables, expected, words):
     assert labels_in(tmp_path) == expected
     notes = capsys.readouterr().err
     assert words in notes if words else notes == ""
+
+
+REFUSED = [
+    ("x/1.png x/2.png", {"train.csv": TABLE, "test.csv": TABLE}, "1.png, are listed for both"),
+    ("1.png 2.png", {"labels.csv": TABLE + b"1.png,b"}, "csv:4: 1.png is b here, but a"),
+    ("1.png 2.png", {"l.csv": TABLE, "m.csv": b"id,label\n1,b"}, "1.png is b in .*m.csv, but a"),
+    ("p/1.png q/2.png", {"meta.csv": b"id,dx\n1,a\n2,b"}, "meta.csv.*--label-column"),
+    ("images/1.png images/2.png", {"my.csv": b"scan,dx\n1,a\n2,b"}, "my.csv.*--file-column"),
+    ("1.png 1.bmp 2.png", {"labels.csv": b"id,label\n1,a\n2,b"}, "csv:2: 1 could be .*1.bmp"),
+    ("a/1.png b/1.png", {"c/1.png": b"damaged"}, "No train image of class c"),
+    ("a/1.png b/1.png", {"c/1.mat": b"MATLAB"}, "c holds no usable image.*to .npy"),
+    ("1.png", {"labels.csv": TABLE}, "csv:3: no row of class b"),
+    ("1.png 2.png", {"train.csv": TABLE, "train2.csv": TABLE}, "train2.csv is named like"),
+    ("train/a/1.png train/b/1.png train2/a/1.png", {}, "train2 is named like"),
+    ("train/CAT/1.png train/dog/1.png test/cat/1.png", {}, "'CAT' and 'cat'"),
+    ("1.png 2.png", {"labels.csv": b"id,label\n1,7\n2,07.0"}, "'07.0' and '7'"),
+    ("train/a/1.png train/b/1.png test/0/1.png", {}, "none is a training class"),
+    ("a/1.png b/1.png", {"b/2.npy": np.ones((2, 2, 2, 2))}, "2.npy: holds float64 of shape"),
+    ("a/1.png b/1.png", {"b/2.npy": np.full((2, 2, 3), 200)}, "2.npy: has values of up to 200"),
+]
+
+
+@pytest.mark.parametrize(("names", "files", "words"), REFUSED)
+def test_a_layout_that_would_lose_or_mislabel_images_is_refused(tmp_path, names, files, words):
+    make(tmp_path, names, files)
+    with pytest.raises(UserError, match=words):
+        labels_in(tmp_path)
+    with reading_as(2):  # but a run that began on it goes on
+        assert labels_in(tmp_path)["train"]
+
+
+def test_an_older_run_keeps_the_folders_names_beside_a_table(tmp_path):
+    make(tmp_path, "p/1.png q/2.png", {"labels.csv": TABLE, "q/3.npz": b""})
+    with reading_as(2):
+        assert labels_in(tmp_path) == {"train": ["p", "q"]}
+
+
+@pytest.mark.parametrize("suffix", ["mat", "h5"])
+def test_other_formats_are_told_to_become_npy(tmp_path, suffix):
+    make(tmp_path, "", {f"a/1.{suffix}": b"1", f"b/1.{suffix}": b"2"})
+    with pytest.raises(UserError, match=r"HDF5, to \.npy"):
+        labels_in(tmp_path)
+
+
+def test_a_label_with_control_characters_is_printed_as_one_line(tmp_path, capsys):
+    write_distinct(tmp_path / "data", 6)
+    records = [{"file": f"{n}.ppm", "label": f"a\n\x1b[{n // 3}m"} for n in range(6)]
+    (tmp_path / "data/labels.jsonl").write_text("\n".join(map(json.dumps, records)))
+    fixed.main(flags("--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path / "run"))
+    assert r"classes: a\n\u001b[0m, a\n\u001b[1m" in capsys.readouterr().out
+    predict.main(flags("--run", tmp_path / "run", tmp_path / "data/0/0.ppm"))
+    assert capsys.readouterr().out[:-1] in (r"a\n\u001b[0m", r"a\n\u001b[1m")
 
 
 def test_a_table_and_its_columns_can_be_named(tmp_path):
@@ -167,20 +247,6 @@ def test_a_grey_tiff_and_a_png_whose_tag_comes_late_are_turned(tmp_path, name):
         path.write_bytes(raw[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + raw[-12:])
     assert header(path).shape == (3, 3, 2)
     assert (header(path).load()[..., 0].T * 255).round().tolist() == [[3, 0], [4, 1], [5, 2]]
-
-
-def test_depths_that_are_cut_or_not_scaled_get_a_note(tmp_path, capsys):
-    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
-    png = (
-        b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(bytes(7))) + chunk(b"IEND", b"")
-    )
-    save(tmp_path / "a/colour.png", png)
-    for name, dtype in {"float": np.float32, "int": np.int32, "plain": np.uint16}.items():
-        save(tmp_path / f"b/{name}.tif", Image.fromarray(np.full((2, 2), 300, dtype)))
-    labels_in(tmp_path)
-    first, second = capsys.readouterr().err.splitlines()
-    assert "colour.png: has 16 bits in colour, of which 8 are read" in first
-    assert "float.tif and 1 more: holds floats or signed integers" in second
 
 
 def test_shrunk_images_in_a_worker_hold_no_file_descriptors(tmp_path):
