@@ -32,7 +32,7 @@ def plain_collate(samples: list[Any], pad_id: int = END) -> Batch:
 
 def kit_collate(samples: list[Any], pad_id: int = END) -> Batch:
     ids = Pad(pad_id, side="left")([sample["input_ids"] for sample in samples])
-    return _left_padded(ids.data, ids.mask, Pad(side="left")(_labels(samples)).data)
+    return _left_padded(ids.data, ids.mask, Pad(IGNORE, side="left")(_labels(samples)).data)
 
 
 def _labels(samples: list[Any]) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from collatekit import Collate, Maybe, Pack, Stack, predict
 
 FEATURES, CLINICAL = 16, 2
-COLLATE = Collate({"patches": Pack(), "clinical": Maybe(Stack())})
+COLLATE = Collate({"patches": Pack(), "clinical": Maybe(Stack(), shape=(CLINICAL,))})
 
 
 def make_samples(count: int) -> Any:
@@ -44,8 +44,7 @@ class Model(nn.Module):
         patches = self.embed(bags.values)  # [N, D]
         weights = bags.with_values(self.attend(patches)).softmax().values  # [N, 1], within each bag
         slides = bags.with_values(weights * patches).sum()  # [B, D]
-        # The view is for a batch in which nobody has the field, and so nothing shows its width.
-        known = self.clinical(clinical.values.view(-1, CLINICAL).to(slides))  # [P, D]
+        known = self.clinical(clinical.values.to(slides))  # [P, D]
         return self.risk(slides + clinical.with_values(known).sum())[:, 0]  # 0 where it is missing
 
 

@@ -13,14 +13,15 @@ from ._core.columns import Columns
 from ._core.convert import NUMBERS, describe, is_numeric
 from ._core.errors import CollateError, Misfit, Place
 from ._core.limits import MAX_DEPTH, check_nesting, too_deep
-from ._core.paths import Route, Routes
+from ._core.paths import Route, Routes, one_letter_apart
 from ._core.plain import Form, name_taken
 from ._core.records import (
     Kept,
     fields_of,
-    is_attrs,
     is_namedtuple,
     is_number_series,
+    is_pydantic,
+    is_record_on_request,
     rebuild,
     record_kind,
 )
@@ -77,7 +78,7 @@ class Collate(Rule[Any]):
         return self._form(self._with_containers(values))
 
     def collate(self, values: list[Any], place: Place) -> Any:
-        return self._form(self._collate_samples(values, place), place.path)
+        return self._form(self._collate_samples(values, self._form.announce(place)), place.path)
 
     def _with_containers(self, values: Sequence[Any]) -> Any:
         if isinstance(values, Mapping):
@@ -86,16 +87,17 @@ class Collate(Rule[Any]):
                 "Fix: give the DataLoader a batch_size or a batch_sampler; with batch_size=None "
                 "it passes single samples."
             )
+        place = self._form.announce(Place())
         try:
             is_table = isinstance(values, Columns) and values.untouched
             if is_table and all(route.rest for route in self._routes):
-                return _collate_columns(values, self._routes)  # type: ignore[arg-type]
+                return _collate_columns(values, self._routes, place)  # type: ignore[arg-type]
             values = list(values)
             if not values and not self.skip_none:
                 raise CollateError(
                     "Collate got no samples.\nFix: have the sampler skip empty batches."
                 )
-            return self._collate_samples(values, Place())
+            return self._collate_samples(values, place)
         except Misfit as misfit:
             if misfit.path in [(*route.rest[:-1], route.rule) for route in self._form.masks]:
                 raise name_taken(misfit.path[-1], Place(misfit.path[:-1])) from None
@@ -126,7 +128,7 @@ class Collate(Rule[Any]):
             if not positions:
                 return None
             values, name = [values[i] for i in positions], place.name
-            place = Place(place.path, lambda i: name(positions[i]))
+            place = place._replace(name=lambda i: name(positions[i]))
         elif type(None) in set(map(type, values)) and not isinstance(self.rules, Keep | Maybe):
             position = next(i for i, sample in enumerate(values) if sample is None)
             raise place.error(
@@ -183,9 +185,11 @@ def _collate(values: list[Any], routes: Routes, place: Place, is_sample: bool = 
         return _collate_records(values, routes, place, same_type=True)
     if not routes and types <= _STACKED:
         return stack_values(values, None, None, place)
+    if not routes and types == {str}:
+        return Kept(values)
     # Like a list, these are records only as the sample itself, or where a rule's path enters.
     if not (routes or is_sample) and (
-        any(map(is_attrs, types)) or any(map(is_number_series, values))
+        any(map(is_record_on_request, types)) or any(map(is_number_series, values))
     ):
         return _collate_without_rule(values, place)
     kinds = {list if issubclass(cls, list) else record_kind(cls) for cls in types}
@@ -198,12 +202,8 @@ def _collate(values: list[Any], routes: Routes, place: Place, is_sample: bool = 
         raise _different_kinds(values, [record_kind(type(value)) for value in values], place)
     if routes:
         position = next(i for i, value in enumerate(values) if not isinstance(value, list))
-        raise place.error(
-            f"the rule for {routes[0].path!r} matches no field: {place.name(position)} is "
-            f"{describe(values[position])}, which has no fields.",
-            "correct the path. A rule for the whole sample needs none, as in Collate(Pad()).",
-        )
-    return Kept(values) if types == {str} else _collate_without_rule(values, place)
+        raise _no_fields(values[position], routes[0], place, position)
+    return _collate_without_rule(values, place)
 
 
 def _collate_records(values: list[Any], routes: Routes, place: Place, same_type: bool) -> Any:
@@ -212,7 +212,7 @@ def _collate_records(values: list[Any], routes: Routes, place: Place, same_type:
     first = values[0]
     records = values if same_type and type(first) is dict else _fields(values, place)
     if isinstance(first, Mapping) and any(isinstance(route.rule, Maybe) for route in routes):
-        records = _with_optional_keys(records, routes)
+        records = _with_optional_keys(records, routes, place)
     keys = tuple(records[0])
     # Equal counts, and no KeyError below, mean equal keys. A defaultdict would invent them.
     if len(set(map(len, records))) > 1:
@@ -223,27 +223,46 @@ def _collate_records(values: list[Any], routes: Routes, place: Place, same_type:
         raise _different_fields(values, records, place) from None
 
     onward = routes.onward(keys, is_namedtuple(type(first)), place)
-    fields = {}
+    fields, in_model = {}, type(first) is not dict and is_pydantic(type(first))
     for key, column in zip(keys, columns, strict=True):
-        fields[key] = _collate(column, onward[key], place.child(key))
+        is_part_of_sample = in_model and is_pydantic(type(column[0]))
+        fields[key] = _collate(column, onward[key], place.child(key), is_part_of_sample)
     return fields if isinstance(first, Mapping) and not same_type else rebuild(first, fields)
 
 
-def _with_optional_keys(records: list[dict[Any, Any]], routes: Routes) -> list[dict[Any, Any]]:
+def _with_optional_keys(
+    records: list[dict[Any, Any]], routes: Routes, place: Place
+) -> list[dict[Any, Any]]:
     """With None for each missing key that has `Maybe`, even if it is missing from all."""
     seen, optional = {key for record in records for key in record}, []
     for route in routes:
         if isinstance(route.rule, Maybe):
             steps = {key: step for key in seen if (step := route.through(key))}
             optional += [key for key, step in steps.items() if not step.rest]
-            optional += route.rest if len(route.rest) == 1 and not steps else ()
+            if len(route.rest) == 1 and not steps:
+                _check_spelling(route, seen, routes, place)
+                optional.append(route.rest[0])
     return [record | {key: record.get(key) for key in optional} for record in records]
 
 
-def _collate_columns(columns: Columns, routes: Routes) -> dict[str, Any]:
+def _check_spelling(absent: Route, keys: set[Any], routes: Routes, place: Place) -> None:
+    """A misspelt path under `Maybe` would pass for a field that no sample has."""
+    [name] = absent.rest
+    for key in sorted(key for key in keys if isinstance(key, str)):
+        is_close = isinstance(name, str) and one_letter_apart(name, key)
+        if is_close and not any(route.through(key) for route in routes):
+            raise place.error(
+                f"the rule for {absent.path!r} matches no field of this batch, and {key!r}, which "
+                "is one letter away, has no rule.",
+                f"did you mean {key!r}? If they are two fields, give {key!r} a rule of its own, "
+                "such as Stack() or Keep().",
+            )
+
+
+def _collate_columns(columns: Columns, routes: Routes, table: Place) -> dict[str, Any]:
     fields = {}
-    for name, onward in routes.onward(tuple(columns.names), False, Place()).items():
-        place, batch = Place((name,)), None
+    for name, onward in routes.onward(tuple(columns.names), False, table).items():
+        place, batch = table.child(name), None
         rule = onward[0].rule if len(onward) == 1 and not onward[0].rest else None
         rule = rule if onward else _STACK
         if isinstance(rule, Rule) and (flat := columns.flat(str(name))):
@@ -302,6 +321,21 @@ def _without_samples(routes: Sequence[Route], place: Place) -> Any:
             return apply_rule(route.rule, [], place)
         onward.setdefault(route.rest[0], []).append(route._replace(rest=route.rest[1:]))
     return {key: _without_samples(below, place.child(key)) for key, below in onward.items()}
+
+
+def _no_fields(value: Any, route: Route, place: Place, position: int) -> CollateError:
+    key = route.rest[0]
+    fix = "correct the path. A rule for the whole sample needs none, as in Collate(Pad())."
+    if isinstance(key, str) and hasattr(value, key) and not is_numeric(value):
+        fix = (
+            f"return a dict from __getitem__ in its place, as in {{{key!r}: value.{key}}}, or "
+            f"make {type(value).__name__} a dataclass."
+        )
+    return place.error(
+        f"the rule for {route.path!r} matches no field: {place.name(position)} is "
+        f"{describe(value)}, which has no fields.",
+        fix,
+    )
 
 
 def _different_kinds(values: list[Any], kinds: list[Any], place: Place) -> CollateError:

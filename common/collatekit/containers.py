@@ -12,6 +12,7 @@ from ._core.assemble import length_mask, pad_by_scatter
 from ._core.devices import allows_non_blocking, send
 from ._core.dtypes import check_pad_value
 from ._core.errors import CollateError, Place
+from ._core.ignoring import DEFAULT_ZERO, IGNORE, DefaultZero, holds_ignore_index
 from ._core.limits import check_padded_size
 from ._core.pooling import Pooling, segment_sums
 from ._core.records import Container
@@ -143,7 +144,7 @@ class Padded(_NoTensor):
     def _contents(self) -> Tensor:
         return self.data
 
-    def _plain_mask(self) -> Tensor:
+    def _plain_mask(self, place: Place) -> Tensor:
         return self.mask
 
     def _numbers(self, what: str) -> Tensor:
@@ -235,8 +236,14 @@ class Packed(_NoTensor):
         items = uncollate(self.values) if self._item_count() else []
         return [items[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
 
-    def to_padded(self, value: complex = 0) -> Padded:
+    def to_padded(self, value: complex = DEFAULT_ZERO) -> Padded:
         items = self._numbers("to_padded()").movedim(self.dim, 0)
+        # Values on a device aren't read, since that would wait for it.
+        if isinstance(value, DefaultZero) and items.is_cpu and holds_ignore_index(items):
+            raise CollateError(
+                f"to_padded() has no value, and the only negative one here is {IGNORE}, as in a "
+                f"loss's targets.\nFix: use to_padded({IGNORE}), or to_padded(0) if 0 is meant."
+            )
         lengths = np.array(self._host_lengths().tolist(), np.int64)
         sizes, shape = lengths[:, None], [len(self), int(lengths.max(initial=0)), *items.shape[1:]]
         value = value.item() if hasattr(value, "item") else value  # a NumPy or torch scalar
@@ -280,11 +287,18 @@ class Packed(_NoTensor):
             device, dtype = None, device
         non_blocking = non_blocking and allows_non_blocking(device)
         values = map_tensors(self.values, lambda x: x.to(device, dtype, non_blocking=non_blocking))
-        return self._around(values, self.offsets.to(device=device, non_blocking=non_blocking))
+        return self._copy(values, self.offsets.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Packed":
         values = map_tensors(self.values, lambda x: x.pin_memory())
-        return Packed(values, self.offsets.pin_memory(), self.dim)
+        return self._copy(values, self.offsets.pin_memory())
+
+    def _copy(self, values: Any, offsets: Tensor) -> "Packed":
+        """The same field, around its own values after a move or a cast."""
+        other = self._around(values, offsets)
+        if self._absent is not None:
+            other._absent = self._absent
+        return other
 
     def _around(self, values: Any, offsets: Tensor) -> "Packed":
         """The same samples. Their lengths stay known on the CPU, so that no one waits for them."""
@@ -300,10 +314,13 @@ class Packed(_NoTensor):
     def _contents(self) -> Any:
         return self.values
 
-    def _plain_mask(self) -> Tensor:
+    def _plain_mask(self, place: Place) -> Tensor:
         """[B, longest], True where a sample has an item. A `Maybe` has one column, always."""
-        steps = torch.arange(max([1, *self._host_lengths().tolist()]), device=self.offsets.device)
-        return steps < self.lengths[:, None]
+        lengths = self._host_lengths().numpy()
+        longest = int(lengths.max(initial=1))
+        instead = "leave out masks= and plain=True, and use the Packed field's offsets"
+        check_padded_size([len(self), longest], 1, lengths[:, None], [longest], place, instead)
+        return torch.arange(longest, device=self.offsets.device) < self.lengths[:, None]
 
     def _counts(self) -> Tensor:
         return self.lengths
@@ -335,6 +352,13 @@ class Packed(_NoTensor):
         return int(self._host_lengths().sum())
 
     def _numbers(self, what: str) -> Tensor:
+        if self._absent is not None and isinstance(self.values, Tensor):
+            field = f'the field "{self._absent}"' if self._absent else "a value"
+            raise CollateError(
+                f"{what} can't know its shape, since no sample of this batch has {field}.\n"
+                "Fix: state one value's shape, as in Maybe(Stack(), shape=(3,)), or shape=() for "
+                "a single number."
+            )
         if not isinstance(self.values, Tensor):
             raise CollateError(
                 f"{what} needs values that are one tensor, and these are {_summary(self.values)}.\n"
@@ -354,7 +378,7 @@ def tight(batch: Any) -> Any:
 
     def trim(part: Any) -> Any:
         if isinstance(part, Packed):
-            return part._around(tight(part.values), part.offsets)
+            return part._copy(tight(part.values), part.offsets)
         if not isinstance(part, Padded) or len(part) == 0:
             return part
         data = part.data

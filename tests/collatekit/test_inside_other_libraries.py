@@ -1,6 +1,7 @@
 """What other libraries, the real ones, make of a batch."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,18 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from collatekit import Collate, Keep, Pack, Pad, Padded, Stack, to_device, uncollate
+from collatekit import (
+    Collate,
+    CollateError,
+    Keep,
+    Pack,
+    Pad,
+    Padded,
+    Stack,
+    diagnose,
+    to_device,
+    uncollate,
+)
 
 from .helpers import load
 
@@ -32,6 +44,61 @@ def test_lightning_finds_the_batch_size_and_casts_the_floats(rule):
     assert trainer.validate(Module(), loader, verbose=False) == [{"index": 0.5}]
     assert [len(sample["img"]) for sample in seen] == [9, 9, 1, 1]
     assert {sample["img"][0].dtype for sample in seen} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_lightning_weighs_a_batch_by_its_samples_when_a_kept_field_is_first(as_tuple):
+    lightning = pytest.importorskip("lightning")
+    boxes, right = (0, 1) if as_tuple else ("boxes", "right")
+
+    class Module(lightning.LightningModule):
+        def validation_step(self, batch, index):
+            self.log("accuracy", batch[right].mean())
+
+    samples = [(torch.ones(n, 4), float(n == 1)) for n in (1, 1, 1, 9)]
+    samples = samples if as_tuple else [{boxes: x, right: y} for x, y in samples]
+    loader = DataLoader(samples, 3, collate_fn=Collate({boxes: Keep()}))
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(accelerator="cpu", **quiet)
+    assert trainer.validate(Module(), loader, verbose=False) == [{"accuracy": 0.75}]
+
+
+def test_a_kept_field_is_made_inside_a_compiled_function():
+    def double(kept):
+        return type(kept)([2 * x for x in kept])
+
+    compiled = torch.compile(double, backend="eager", fullgraph=True)
+    assert compiled(Keep()([torch.ones(1)])) == [2]
+
+
+def test_a_pydantic_model_is_batched_as_a_dataclass_is():
+    pydantic = pytest.importorskip("pydantic")
+
+    class Meta(pydantic.BaseModel):
+        score: float
+
+    class Sample(pydantic.BaseModel, frozen=True, extra="allow"):
+        ids: list[int]
+        meta: Meta
+        _row: int = 0
+
+    samples = [Sample(ids=[7] * n, meta=Meta(score=n), more=n) for n in (2, 1)]
+    samples[1]._row = 5
+    batch = to_device(Collate({"ids": Pad()})(samples), "cpu")
+    assert (type(batch), batch.ids.data.tolist()) == (Sample, [[7, 7], [7, 0]])
+    assert [x.tolist() for x in (batch.meta.score, batch.more, batch._row)] == [
+        [2, 1],
+        [2, 1],
+        [0, 5],
+    ]
+    assert uncollate(batch)[1].ids.tolist() == samples[1].ids == [7]
+    assert diagnose(samples).collate(samples).ids.lengths.tolist() == [2, 1]
+    assert Collate()([{"meta": samples[0].meta}])["meta"] == [samples[0].meta]
+
+
+def test_an_object_of_any_other_class_is_told_to_become_a_dict():
+    with pytest.raises(CollateError, match=r"return a dict.*\{'ids': value.ids\}"):
+        Collate({"ids": Pad()})([SimpleNamespace(ids=[1])])
 
 
 def test_to_device_moves_what_a_batch_feature_leaves_behind():

@@ -8,8 +8,22 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import collatekit
-from collatekit import Collate, CollateError, Keep, Maybe, Pack, Pad, Stack, diagnose, uncollate
+from collatekit import (
+    Collate,
+    CollateError,
+    Keep,
+    Maybe,
+    Pack,
+    Pad,
+    Resize,
+    Stack,
+    diagnose,
+    to_device,
+    uncollate,
+)
 from collatekit.arrow import ArrowDataset
+
+from .helpers import assert_refused, load
 
 MASKS = {"ids": "mask"}
 SAMPLES = [{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}]
@@ -23,7 +37,7 @@ def as_lists(batch):
 def test_maybe_holds_those_present_and_says_whose_they_are(fields):
     samples = [{"meta": own | {"y": 1}} for own in fields]
     copies = pickle.loads(pickle.dumps(samples))
-    batch = Collate({"meta.a": Maybe(Stack(torch.int64))})(samples)["meta"]
+    batch = Collate({"meta.a": Maybe(Stack(torch.int64), shape=())})(samples)["meta"]
     assert batch["a"].values.tolist() == [f["a"] for f in fields if f.get("a") is not None]
     assert batch["a"].lengths.tolist() == [f.get("a") is not None for f in fields]
     assert batch["a"].sum().tolist() == [f.get("a") or 0 for f in fields]
@@ -62,6 +76,59 @@ def test_the_doctor_suggests_maybe_and_then_finds_no_problem():
     diagnosis = diagnose(DataLoader(samples, 2, collate_fn=Collate({"a": Maybe(Stack())})))
     assert diagnosis.problems == []
     assert diagnosis.collate(samples)["a"].lengths.tolist() == [1, 0, 0, 1]
+    assert diagnosis.collate(samples[1:3])["a"].sum().tolist() == [0, 0]
+
+
+PATIENTS = [{"meta": {"age": 61}}, {"meta": {}}, {"meta": {"age": 48}}]
+
+
+@pytest.mark.parametrize("name", ["agee", "ae", "aje", "Age", "aeg", "gae", "page"])
+def test_maybe_under_a_misspelt_path_is_refused(name):
+    assert_refused(Collate({f"meta.{name}": Maybe(Stack())}), PATIENTS, "did you mean 'age'")
+
+
+def test_a_close_name_with_a_rule_of_its_own_is_another_field():
+    batch = Collate({"x1": Stack(), "x2": Maybe(Stack())})([{"x1": 5}])
+    assert (batch["x1"].tolist(), batch["x2"].lengths.tolist()) == ([5], [0])
+
+
+def test_the_doctor_reports_a_path_that_no_sample_has():
+    rules = {"meta.years": Maybe(Stack()), "meta.age": Maybe(Stack())}
+    [problem] = diagnose(DataLoader(PATIENTS, 2, collate_fn=Collate(rules))).problems
+    assert (problem.field, "no sample" in problem.description) == ("meta.years", True)
+
+
+@pytest.mark.parametrize("method", ["sum", "mean", "amax", "to_padded"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_absent_field_has_no_shape_to_pool_to(method, workers):
+    batch = to_device(load([{}, {}], Collate({"v": Maybe(Stack())}), num_workers=workers), "cpu")
+    with pytest.raises(CollateError, match=r'field "v".*\n.*Maybe\(Stack\(\), shape=\(3,\)\)'):
+        getattr(batch["v"], method)()
+    assert batch["v"].with_values(torch.ones(0, 3)).sum().shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "shape"), [(Stack(), (3, 4, 4)), (Resize(2), (3, 2, 2)), (torch.stack, (3, 4, 4))]
+)
+def test_with_a_shape_every_batch_pools_alike(rule, shape):
+    maybe = Maybe(rule, shape=shape)
+    assert maybe([torch.ones(3, 4, 4), None]).sum().shape == (2, *shape)
+    assert torch.equal(maybe([None, None]).sum(), torch.zeros(2, *shape))
+    assert_refused(maybe, [torch.ones(1, 4, 4), None], "shape=(1, ")
+
+
+@pytest.mark.parametrize("rule", [Stack(), Pack(), Pad(), Keep(), torch.cat])
+def test_a_plain_field_that_no_sample_has_is_none(rule):
+    collate = Collate({"pixels": Maybe(rule)}, plain=True, masks={"pixels": "has_pixels"})
+    batch = to_device(collate([{"y": 0}, {"y": 1, "pixels": None}]), "cpu")
+    assert (batch["pixels"], batch["has_pixels"].tolist()) == (None, [[False], [False]])
+    assert len(collate([{"y": 0}, {"y": 1, "pixels": torch.ones(1)}])["pixels"]) == 1
+
+
+def test_a_packed_mask_that_would_blow_up_is_refused_before_it_is_allocated():
+    samples = [{"ids": torch.zeros(n, dtype=torch.uint8)} for n in [10**7] + [1] * 999]
+    collate = Collate({"ids": Pack()}, masks=MASKS)
+    assert_refused(collate, samples, 'field "ids"', "9.3 GiB", "offsets")
 
 
 def test_plain_gives_bare_tensors_with_each_mask_beside_its_field():

@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -16,8 +16,11 @@ from torch import Tensor
 from .columns import Flat
 from .dtypes import first_lost, is_whole, promote
 from .errors import CollateError, Place
+from .ignoring import ID_DTYPES
 from .limits import MAX_LIST_DIMS, check_nesting, too_deep
+from .palettes import check_palettes, has_palette
 from .records import is_from, is_number_series
+from .rounding import check_rounding, is_small, surely_stay_apart
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 SEQUENCES = (list, tuple, range, deque)
@@ -45,8 +48,13 @@ def describe(value: Any) -> str:
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
-def to_tensors(values: Sequence[Any], dtype: torch.dtype | None, place: Place) -> list[Tensor]:
-    """One tensor per value, all of `dtype`, or of the promoted dtype if that is None."""
+def to_tensors(
+    values: Sequence[Any], dtype: torch.dtype | None, place: Place, for_classes: bool = False
+) -> list[Tensor]:
+    """One tensor per value, all of `dtype`, or of the promoted dtype if that is None.
+
+    `for_classes` says that the rule is one for label maps, so a palette image's indices are meant.
+    """
     if set(map(type, values)) == {Tensor}:
         kinds = {(tensor.dtype, tensor.is_cpu, tensor.layout) for tensor in values}
         if kinds == {(dtype or values[0].dtype, True, torch.strided)}:
@@ -62,11 +70,52 @@ def to_tensors(values: Sequence[Any], dtype: torch.dtype | None, place: Place) -
                 "return CPU tensors of one layout from __getitem__, and move the batch in the "
                 "training loop with to_device(batch, device).",
             )
+    if images := palette_images(values):
+        check_palettes(images, for_classes or dtype in ID_DTYPES, place)
     target = dtype or _common_dtype(exact) or torch.get_default_dtype()
     # Integers are rounded only as measurements: among floats, or as one float32 feature a sample.
     is_feature = target.itemsize >= 4 and not any(tensor.dim() for tensor, _ in exact)
     rounds = is_feature or not all(is_whole(x.dtype) for x, _ in exact if x.numel())
-    return [_cast(tensor, target, rounds, place, i) for i, (tensor, _) in enumerate(exact)]
+    tensors = [_cast(tensor, target, rounds, place, i) for i, (tensor, _) in enumerate(exact)]
+    if dtype is None and _rounding_may_merge([tensor for tensor, _ in exact], values, target):
+        check_rounding(_python_numbers(values, place), target, place)
+    return tensors
+
+
+def palette_images(values: Sequence[Any]) -> list[tuple[int, Any]]:
+    """Those among the values and inside their lists, each with its value's position."""
+    found = []
+    for position, value in enumerate(values):
+        if isinstance(value, SEQUENCES):
+            if value and not isinstance(value[0], NUMBERS):
+                found += [(position, image) for _, image in palette_images(value)]
+        elif has_palette(value):
+            found.append((position, value))
+    return found
+
+
+def _rounding_may_merge(exact: list[Tensor], values: Sequence[Any], target: torch.dtype) -> bool:
+    is_readable = type(exact[0]) is Tensor and not (exact[0].is_meta or exact[0].is_sparse)
+    if not (target.is_floating_point and is_readable):
+        return False
+    # A list may have been rounded already, on its way to one tensor.
+    if all(x.dtype == target for x in exact) and not isinstance(values[0], SEQUENCES):
+        return False
+    filled = [x.detach() for x in exact if x.numel()]
+    if not filled or is_small(filled[0][(0,) * filled[0].dim()].item(), target):
+        return False
+    numbers = torch.cat([x.flatten().cpu().double() for x in filled])
+    return not surely_stay_apart(numbers.numpy(), target)
+
+
+def _python_numbers(value: Any, place: Place) -> Iterator[float]:
+    if isinstance(value, int | float):
+        yield value.item() if isinstance(value, np.generic) else value
+    elif isinstance(value, SEQUENCES):
+        for item in value:
+            yield from _python_numbers(item, place)
+    else:
+        yield from _exact(value, place, 0)[0].flatten().tolist()
 
 
 def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
@@ -74,7 +123,10 @@ def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
     if len(numbers) == 0 or numbers.dtype == np.uint64:
         return None
     python_type = {"b": bool, "f": float}.get(numbers.dtype.kind, int)
-    dtype = dtype or _python_dtype(python_type)
+    if dtype is None:
+        dtype = _python_dtype(python_type)
+        if python_type is float and not surely_stay_apart(numbers, dtype):
+            return None
     # The usual cases need no pass over the values to see that they fit.
     if dtype == torch.int64 and python_type is int:
         return torch.from_numpy(numbers.astype(np.int64, copy=not numbers.flags.writeable))
@@ -234,7 +286,7 @@ def _is_widest(python_type: type, types: set[type]) -> bool:
 def _from_items(value: Any, place: Place, position: int) -> Exact:
     """A list whose items are tensors, arrays or a mixture."""
     check_nesting(value, place, position)
-    inside = Place(place.path, lambda item: f"item {item} of {place.name(position)}")
+    inside = place._replace(name=lambda item: f"item {item} of {place.name(position)}")
     exact = [_exact(item, inside, index) for index, item in enumerate(value)]
     tensors = [tensor for tensor, _ in exact]
     for index, tensor in enumerate(tensors):

@@ -28,9 +28,10 @@ class Place(NamedTuple):
 
     path: tuple[Hashable, ...] = ()
     name: Callable[[int], str] = sample_name
+    masked: tuple[str, ...] | None = None  # in a plain batch only: the paths that get a mask
 
     def child(self, key: Hashable) -> "Place":
-        return Place((*self.path, key), self.name)
+        return Place((*self.path, key), self.name, self.masked)
 
     @property
     def dotted(self) -> str:

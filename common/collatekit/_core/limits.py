@@ -17,7 +17,12 @@ MAX_PADDED_RATIO = 10
 
 
 def check_padded_size(
-    shape: list[int], element_size: int, sizes: np.ndarray, widths: list[int], place: Place
+    shape: list[int],
+    element_size: int,
+    sizes: np.ndarray,
+    widths: list[int],
+    place: Place,
+    instead: str = "use Pack()",
 ) -> None:
     """For a batch of `shape`, in which the real `sizes` [B, k] are padded to `widths` [k]."""
     size_in_bytes = math.prod(shape) * element_size
@@ -30,7 +35,7 @@ def check_padded_size(
             f"padding to {shape} would take {size_in_bytes / 2**30:,.1f} GiB, past the limit of "
             f"{MAX_PADDED_BYTES // 2**30} GiB for a batch over {MAX_PADDED_RATIO} times the size "
             "of its data.",
-            "batch similar sizes together with BucketBatchSampler, or use Pack().",
+            f"batch similar sizes together with BucketBatchSampler, or {instead}.",
             cause=f"The sizes run from {sizes[smallest].tolist()} in {place.name(smallest)} to "
             f"{sizes[largest].tolist()} in {place.name(largest)}.",
         )

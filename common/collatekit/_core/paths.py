@@ -53,6 +53,19 @@ class Routes(tuple[Route, ...]):
         return known
 
 
+def one_letter_apart(first: str, second: str) -> bool:
+    """Whether one letter is added, dropped or changed, or two neighbours are swapped."""
+    short, long = sorted((first, second), key=len)
+    if len(long) < 2:
+        return False  # "x" is no misspelling of "y"
+    while short and short[0] == long[0]:
+        short, long = short[1:], long[1:]
+    if len(short) != len(long):
+        return short == long[1:]
+    is_swap = short[:2] == long[1::-1] and short[2:] == long[2:]
+    return bool(short) and (short[1:] == long[1:] or is_swap)
+
+
 def _distribute(
     routes: Routes, keys: Iterable[Hashable], by_position: bool, place: Place, what: str
 ) -> dict[Hashable, list[Route]]:

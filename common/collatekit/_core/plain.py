@@ -19,10 +19,23 @@ class Form(NamedTuple):
             batch = with_masks(batch, self.masks, Place(path))
         return bare(batch) if self.plain else batch
 
+    def announce(self, place: Place) -> Place:
+        """The place, telling the rules below it if their results will be bare tensors."""
+        if not self.plain:
+            return place
+        masked = [".".join(map(str, place.path + route.rest)) for route in self.masks]
+        return Place(place.path, place.name, tuple(masked))
+
 
 def bare(batch: Any) -> Any:
-    """The batch with each container's own tensor in its place."""
-    return mapped(batch, lambda x: bare(x._contents()) if isinstance(x, Container) else x)
+    """The batch with each container's own tensor in its place, or None for an absent field."""
+
+    def contents(part: Any) -> Any:
+        if not isinstance(part, Container):
+            return part
+        return bare(part._contents()) if part._absent is None else None
+
+    return mapped(batch, contents)
 
 
 def name_taken(name: Hashable, place: Place) -> CollateError:
@@ -56,6 +69,6 @@ def with_masks(batch: Any, names: Routes, place: Place) -> Any:
                     f"{place.child(key).prefix}masks= can't put a mask beside this field.\n"
                     "Fix: it must be in a dict, and have the rule Pad(), Pack() or Maybe()."
                 )
-            result[name] = field._plain_mask()
+            result[name] = field._plain_mask(place.child(key))
             taken.add(name)
     return rebuild(batch, result)

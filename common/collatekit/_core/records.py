@@ -9,11 +9,17 @@ from typing import Any
 
 import torch
 
+from .lightning import count_as_samples
 from .torch_private import register_container
 
 
 class Kept(list[Any]):
     """A list with one entry per sample. The type tells `uncollate` that it is no list of fields."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        super().__init__(values)
+        if not torch.compiler.is_compiling():
+            count_as_samples(Kept)  # here, since Lightning may be imported after this module
 
     def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
         return Kept, (list(self),)  # the one form of a list subclass that torch.load allows
@@ -25,6 +31,7 @@ class Container:
     unbind: Callable[..., list[Any]]
     _contents: Callable[..., Any]
     _plain_mask: Callable[..., torch.Tensor]
+    _absent: str | None = None  # the field's dotted path, if it is a `Maybe` that no sample has
 
 
 register_container(Kept, lambda kept: (dict(enumerate(kept)), None), lambda parts, _: Kept(parts))
@@ -45,6 +52,15 @@ def is_attrs(cls: type) -> bool:
     return hasattr(cls, "__attrs_attrs__")
 
 
+def is_pydantic(cls: type) -> bool:
+    return hasattr(cls, "__pydantic_fields_set__") and hasattr(cls, "model_copy")
+
+
+def is_record_on_request(cls: type) -> bool:
+    """Such objects are often metadata, so inside a sample they stay whole unless a rule enters."""
+    return is_attrs(cls) or is_pydantic(cls)
+
+
 def is_number_series(value: Any) -> bool:
     """A pandas Series of numbers over time or position. One with named entries is a row."""
     if not is_from(type(value), "pandas", "Series"):
@@ -54,9 +70,11 @@ def is_number_series(value: Any) -> bool:
 
 def record_kind(cls: type) -> type | None:
     """What two records must share to be batched together, or None if `cls` is no record."""
+    if cls in (torch.Tensor, str, int, float):  # the usual values, which need none of the tests
+        return None
     if issubclass(cls, Mapping) or is_from(cls, "pandas", "Series"):
         return dict
-    if is_namedtuple(cls) or dataclasses.is_dataclass(cls) or is_attrs(cls):
+    if is_namedtuple(cls) or dataclasses.is_dataclass(cls) or is_record_on_request(cls):
         return None if issubclass(cls, Container) else cls
     return tuple if issubclass(cls, tuple) else None
 
@@ -71,6 +89,8 @@ def fields_of(record: Any) -> Mapping[Any, Any]:
         return dict(enumerate(record))
     if is_from(type(record), "pandas", "Series"):
         return dict(zip(record.index, record.to_numpy(), strict=True))
+    if is_pydantic(type(record)):
+        return vars(record) | (record.model_extra or {}) | (record.__pydantic_private__ or {})
     declared = record.__attrs_attrs__ if is_attrs(type(record)) else dataclasses.fields(record)
     names = [field.name for field in declared if hasattr(record, field.name)]
     return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
@@ -117,6 +137,13 @@ def rebuild(like: Any, fields: dict[Any, Any]) -> Any:
         record = object.__new__(cls)
         for name, value in fields.items():
             object.__setattr__(record, name, value)
+        return record
+    if is_pydantic(cls):
+        private = {name: fields[name] for name in like.__pydantic_private__ or ()}
+        # A copy isn't validated either.
+        record = like.model_copy(update={k: v for k, v in fields.items() if k not in private})
+        for name, value in private.items():
+            setattr(record, name, value)
         return record
     return fields
 

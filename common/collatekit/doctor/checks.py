@@ -1,16 +1,17 @@
 """What the doctor looks for besides rules: bad values, fields out of step, and padding."""
 
 import dataclasses
+import difflib
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from .._core.advice.calls import Path, dotted
 from .._core.advice.dims import commonest
-from .._core.advice.findings import Findings
-from .._core.records import is_attrs
+from .._core.advice.findings import Findings, Problem
+from .._core.records import is_record_on_request
 from ..sampler import BucketBatchSampler
 from .diagnosis import Field
 
@@ -28,9 +29,24 @@ def check_values(found: Findings) -> None:
     for (path, column), (trait, text) in itertools.product(found.columns.items(), _TRAITS.items()):
         found.problem(path, (index for index, sketch in column if trait in sketch.traits), text)
     for path, cls in found.records.items():
-        if (dataclasses.is_dataclass(cls) or is_attrs(cls)) and not hasattr(cls, "pin_memory"):
+        is_own_class = dataclasses.is_dataclass(cls) or is_record_on_request(cls)
+        if is_own_class and not hasattr(cls, "pin_memory"):
             skipped = "is a class of your own, which pin_memory=True skips silently."
             found.note(path, f"{skipped} Give {cls.__name__} a pin_memory() method.")
+
+
+def check_optional_fields(found: Findings) -> None:
+    """Name the paths under `Maybe` that no sample has. One batch is too few to tell."""
+    for path, keys in found.keys.items():
+        names = list(map(str, keys))
+        for optional in found.optional:
+            parent, _, name = optional.rpartition(".")
+            is_here = name and parent == dotted(path) and issubclass(found.records[path], Mapping)
+            if is_here and name not in names:
+                close = difflib.get_close_matches(name, names, n=1)
+                fix = f"Did you mean {close[0]!r}?" if close else "Is the path right?"
+                text = f'Field "{optional}" has Maybe, but no sample that was read has it. {fix}'
+                found.problems.append(Problem(optional, [], text))
 
 
 def check_in_step(found: Findings) -> None:

@@ -45,7 +45,7 @@ class Diagnosis:
                 lines += ["", f"{title}:", *(f"- {entry}" for entry in entries)]
         if self.fields:
             call = repr(self.collate)
-            rules = ("Collate", "Keep", "Pack", "Pad", "Stack")
+            rules = ("Collate", "Keep", "Maybe", "Pack", "Pad", "Stack")
             names = [name for name in rules if f"{name}(" in call]
             verdict = "For the sound samples, use:" if self.problems else "No problems. Use:"
             lines += ["", verdict]

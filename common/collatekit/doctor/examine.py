@@ -12,7 +12,7 @@ from .._core.advice.findings import Column, Findings, Problem
 from .._core.advice.sketch import sketch_sample
 from .._core.errors import CollateError, Place
 from ..collate import Collate, build, optional_fields
-from .checks import check_in_step, check_values, table_row
+from .checks import check_in_step, check_optional_fields, check_values, table_row
 from .diagnosis import Diagnosis
 from .reading import Failure, Reader
 from .sending import why_unpicklable, why_unsendable
@@ -57,6 +57,7 @@ def diagnose(
         if not reader.count:
             found.problems.append(Problem("", [], "The dataset is empty."))
         check_values(found)
+        check_optional_fields(found)
         check_in_step(found)
         call = as_collate(found.rules, bool(nones))
         odd = {index for problem in found.problems for index in problem.indices}

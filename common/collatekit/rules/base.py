@@ -50,7 +50,7 @@ class Rule(ABC, Generic[Result]):
         arguments = []
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
-            if value != field.default:
+            if value != field.default or type(value) is not type(field.default):  # as in Pad(0)
                 keyword = field.kw_only or field.name in ("value", "dtype")
                 arguments.append(f"{field.name}={value!r}" if keyword else repr(value))
         return f"{type(self).__name__}({', '.join(arguments)})"
@@ -77,9 +77,13 @@ def check_rule(rule: object, role: str) -> None:
 
 
 def dense_tensors(
-    values: list[Any], dtype: torch.dtype | None, rule: object, place: Place
+    values: list[Any],
+    dtype: torch.dtype | None,
+    rule: object,
+    place: Place,
+    for_classes: bool = False,
 ) -> list[Tensor]:
-    tensors = to_tensors(values, dtype, place)
+    tensors = to_tensors(values, dtype, place, for_classes)
     if tensors[0].is_sparse:
         raise place.error(
             f"{place.name(0)} is a sparse tensor, and {rule!r} would have to make it dense.",

@@ -1,9 +1,11 @@
 """`Maybe`: a field that only some samples have."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._core.advice.calls import Call
 from .._core.errors import Place
@@ -15,6 +17,9 @@ from .base import AnyRule, Rule, apply_rule, check_rule, require
 class Maybe(Rule[Packed]):
     """Apply `rule` to the samples whose field is neither missing nor None.
 
+    `shape` is that of one sample's row in what `rule` gives. It is for a batch in which no sample
+    has the field, where nothing else shows it.
+
     >>> from collatekit import Stack
     >>> batch = Maybe(Stack())([61, None, 48])
     >>> batch.values.tolist(), batch.lengths.tolist(), batch.sum().tolist()
@@ -22,17 +27,58 @@ class Maybe(Rule[Packed]):
     """
 
     rule: AnyRule
+    _: KW_ONLY
+    shape: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         check_rule(self.rule, "Maybe's rule")
         require(not getattr(self.rule, "skip_none", False), self, "rule", "without skip_none")
+        if self.shape is not None:
+            is_shape = isinstance(self.shape, tuple | list) and all(
+                isinstance(size, int) and size >= 0 for size in self.shape
+            )
+            require(is_shape, self, "shape", "a tuple of sizes, such as (3,), or () for a number")
 
     def carry_over(self, advised: Call) -> Call:
         inner = advised.inner if advised.name == "Maybe" else advised
-        return Call("Maybe", self.rule.carry_over(inner) if isinstance(self.rule, Rule) else inner)
+        if isinstance(self.rule, Rule):
+            inner = self.rule.carry_over(inner)
+        keeps_shape = self.shape is not None and inner.name == "Stack"
+        return Call("Maybe", inner, {"shape": self.shape} if keeps_shape else {})
 
     def collate(self, values: list[Any], place: Place) -> Packed:
         present = [position for position, value in enumerate(values) if value is not None]
-        own = Place(place.path, lambda i: place.name(present[i]))
+        own = place._replace(name=lambda i: place.name(present[i]))
         offsets = torch.tensor([0, *(value is not None for value in values)]).cumsum(0)
-        return Packed(apply_rule(self.rule, [values[i] for i in present], own), offsets)
+        if present:
+            items = apply_rule(self.rule, [values[i] for i in present], own)
+        else:
+            items = self._without_samples(own)
+        batch = Packed(items, offsets)
+        if self.shape is not None:
+            self._check_shape(items, tuple(self.shape), place)
+        elif not present:
+            batch._absent = place.dotted
+        return batch
+
+    def _without_samples(self, place: Place) -> Any:
+        is_replaced = self.shape is not None or place.masked is not None
+        if is_replaced and not isinstance(self.rule, Rule):
+            items = torch.empty(0)  # a function such as torch.stack would fail on an empty list
+        else:
+            items = apply_rule(self.rule, [], place)
+        if self.shape is not None and isinstance(items, Tensor):
+            return items.new_empty(0, *self.shape)
+        return items
+
+    def _check_shape(self, items: Any, shape: tuple[int, ...], place: Place) -> None:
+        if not isinstance(items, Tensor):
+            raise place.error(
+                f"{self!r} has a shape, but its rule gives no tensor.",
+                "leave out shape=, which is for rules such as Stack() and Resize(size).",
+            )
+        if items.shape[1:] != shape:
+            raise place.error(
+                f"each value has the shape {tuple(items.shape[1:])}, and the rule is {self!r}.",
+                f"correct the values, or pass shape={tuple(items.shape[1:])}.",
+            )

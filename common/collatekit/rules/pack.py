@@ -81,7 +81,7 @@ class Pack(Rule[Packed]):
             return f"item {item - starts[owner]} of {place.name(owner)}"
 
         items = list(chain.from_iterable(values))
-        return Packed(apply_rule(each, items, Place(place.path, item_name)), _offsets(lengths))
+        return Packed(apply_rule(each, items, place._replace(name=item_name)), _offsets(lengths))
 
 
 def _offsets(lengths: list[int] | np.ndarray) -> Tensor:

@@ -17,6 +17,7 @@ from .._core.convert import flatten, from_flat
 from .._core.dtypes import check_pad_value
 from .._core.errors import Place
 from .._core.fitting import Shapes, as_shapes, cheapest
+from .._core.ignoring import DEFAULT_ZERO, DefaultZero, check_no_targets
 from .._core.limits import check_padded_size
 from .._core.shapes import align
 from ..containers import Padded
@@ -29,6 +30,7 @@ _DTYPE = operator.attrgetter("dtype")
 class Pad(Rule[Padded]):
     """Pad the sample dims `dims` with `value`, up to the batch's largest or a fixed `size`.
 
+    Without a `value` it pads with 0, but refuses a loss's targets, in which 0 is a class.
     With `shapes`, it pads to the cheapest of those that holds the batch.
     `permute` reorders each sample's dims first, as to bring channels to the front.
 
@@ -37,7 +39,7 @@ class Pad(Rule[Padded]):
     ([[5, 6, 7], [8, -100, -100]], [3, 1])
     """
 
-    value: complex = 0
+    value: complex = DEFAULT_ZERO
     _: KW_ONLY
     dims: int | Sequence[int] = 0
     side: str = "right"
@@ -73,12 +75,17 @@ class Pad(Rule[Padded]):
     def _dims(self) -> tuple[int, ...]:
         return spread(self.dims, 1)
 
+    @property
+    def _has_value(self) -> bool:
+        return not isinstance(self.value, DefaultZero)
+
     def carry_over(self, advised: Call) -> Call:
-        own = {name: getattr(self, name) for name in ("value", "side", "multiple_of", "dtype")}
+        own = {name: getattr(self, name) for name in ("side", "multiple_of", "dtype")}
         kept = {
             k: v for k, v in own.items() if v != getattr(Pad, k) and not isinstance(v, tuple | list)
         }
-        return advised.with_pad_settings(kept)
+        value = {"value": self.value} if self._has_value else {}
+        return advised.with_pad_settings(value | kept)
 
     def collate(self, values: list[Any], place: Place) -> Padded:
         dims = self._dims
@@ -93,7 +100,7 @@ class Pad(Rule[Padded]):
             if fast is not None:
                 return fast
 
-        tensors = dense_tensors(values, self.dtype, self, place)
+        tensors = dense_tensors(values, self.dtype, self, place, for_classes=self._has_value)
         if self.permute is not None:
             tensors = [self._permuted(x, self.permute, place, i) for i, x in enumerate(tensors)]
         tensors = align(tensors, dims, self, place)
@@ -104,6 +111,9 @@ class Pad(Rule[Padded]):
         check_pad_value(self.value, like.dtype, place)
         shape = self._padded_shape(like, sizes, dims, place)
         data = assemble.pad_by_copy(tensors, shape, self.value, self.side)
+        if not self._has_value:
+            is_map = len(dims) == 1 or all(shape[1 + d] == 1 for d in _other_dims(like, dims))
+            check_no_targets(data, len(dims), is_map, place)
         return Padded(data, torch.from_numpy(sizes), dims, self.side)
 
     def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
@@ -139,6 +149,8 @@ class Pad(Rule[Padded]):
     def _scatter(self, joined: Tensor, lengths: np.ndarray, place: Place) -> Padded:
         dims, sizes = self._dims, lengths.reshape(-1, 1)
         check_pad_value(self.value, joined.dtype, place)
+        if not self._has_value:
+            check_no_targets(joined, 1, True, place)
         shape = self._padded_shape(joined, sizes, dims, place)
         data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self.side)
         return Padded(data, torch.from_numpy(sizes), dims, self.side)
@@ -170,3 +182,7 @@ class Pad(Rule[Padded]):
         shape = [len(sizes), *shape]
         check_padded_size(shape, like.element_size(), sizes, widths, place)
         return shape
+
+
+def _other_dims(sample: Tensor, dims: tuple[int, ...]) -> set[int]:
+    return set(range(sample.dim())) - {dim % sample.dim() for dim in dims}

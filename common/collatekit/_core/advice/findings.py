@@ -1,6 +1,6 @@
 """What the examination of each field adds to: rules, problems and notes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .calls import Call, Path, Rules, dotted
@@ -41,6 +41,7 @@ class Findings:
     notes: list[tuple[str, str]] = field(default_factory=list)  # the field, and the sentence
     columns: dict[Path, Column] = field(default_factory=dict)  # each field's sound samples
     records: dict[Path, type] = field(default_factory=dict)
+    keys: dict[Path, list[Hashable]] = field(default_factory=dict)  # of each record, in any sample
     pads: dict[Path, tuple[Call, tuple[int, ...]]] = field(default_factory=dict)  # and its dims
 
     def problem(self, path: Path, indices: Iterable[int], text: str) -> None:

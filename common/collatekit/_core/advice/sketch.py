@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..convert import NUMBERS, is_numeric, to_tensors
 from ..errors import CollateError, Misfit, Place
+from ..ignoring import IGNORE, holds_ignore_index
 from ..limits import check_nesting
 from ..records import fields_of, is_namedtuple, is_number_series, record_kind
 
-IGNORE = -100
 _IT = Place(name=lambda _: "it")
 
 
@@ -83,13 +83,10 @@ def _sequence(value: Any, is_sample: bool) -> Sketch:
 
 def _numbers(value: Any) -> Sketch:
     traits = []
-    is_python = isinstance(value, list | tuple | float) and not isinstance(value, np.generic)
     try:
-        [tensor] = to_tensors([value], None, _IT)
-    except CollateError:  # perhaps only too large for float32
-        if not is_python or not (isinstance(value, float) or float in set(map(type, value))):
-            raise
-        [tensor] = to_tensors([value], torch.float64, _IT)
+        [tensor] = to_tensors([value], None, _IT, for_classes=True)
+    except CollateError:  # perhaps only too large for float32. Any other fault is raised again
+        [tensor] = to_tensors([value], torch.float64, _IT, for_classes=True)
     if isinstance(value, np.ndarray) and value.dtype == object:
         traits.append("objects")
     if isinstance(value, Tensor) and value.requires_grad and not value.is_leaf:
@@ -106,8 +103,7 @@ def _numbers(value: Any) -> Sketch:
         if not result.largest < float("inf"):
             traits.append("not finite")
             result.largest = numbers.nan_to_num(0, 0, 0).abs().max().item()
-        if low == IGNORE and tensor.dtype == torch.int64 and tensor.dim():
-            real = numbers[numbers != IGNORE]
-            traits += ["ignored"] * bool((real >= 0).all()) + ["all ignored"] * (len(real) == 0)
+        if low == IGNORE and tensor.dim() and holds_ignore_index(tensor):
+            traits += ["ignored", "all ignored"] if high == IGNORE else ["ignored"]
     result.traits = tuple(traits)
     return result

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..dtypes import promote
-from ..records import is_attrs, is_from, record_kind
+from ..records import is_from, is_record_on_request, record_kind
 from .calls import Call, Path, Rules, as_collate, dotted
 from .dims import commonest
 from .findings import ITEMS, Column, Findings
@@ -110,14 +110,15 @@ def _describe(sketch: Sketch) -> str:
 
 def _rules_for_record(column: Column, path: Path, found: Findings) -> Rules:
     found.records[path] = cls = column[0][1].cls
+    found.keys[path] = list(dict.fromkeys(key for _, sketch in column for key in sketch.parts))
     rules: Rules = {}
-    for key in dict.fromkeys(key for _, sketch in column for key in sketch.parts):
+    for key in found.keys[path]:
         have = [(index, sketch.parts[key]) for index, sketch in column if key in sketch.parts]
         lack = [index for index, sketch in column if key not in sketch.parts]
         if dotted((*path, key)) in found.optional:
             have = [(index, sketch) for index, sketch in have if sketch.cls is not type(None)]
             inner = rules_for(have, (*path, key), found) if have else {}
-            rules[(key,)] = Call("Maybe", inner.get(()) or as_collate(inner))
+            rules[(key,)] = _maybe(inner, found.columns.get((*path, key)))
             continue
         if len(lack) > len(have):
             text = f"has the key {key!r}, which the others lack. Give it to all, or use Maybe."
@@ -128,9 +129,17 @@ def _rules_for_record(column: Column, path: Path, found: Findings) -> Rules:
         rules |= {
             (key, *below): rule for below, rule in rules_for(have, (*path, key), found).items()
         }
-    if is_attrs(cls) and path[-1:] not in ((), (ITEMS,)) and not rules:  # only a rule enters it
+    if is_record_on_request(cls) and path[-1:] not in ((), (ITEMS,)) and not rules:
         return {(): Call("Collate")}
     return rules
+
+
+def _maybe(inner: Rules, column: Column | None) -> Call:
+    """With the shape of what is stacked, for the batches in which no sample has the field."""
+    rule = inner.get(())
+    if column and column[0][1].kind == "numbers" and (rule is None or rule.name == "Stack"):
+        return Call("Maybe", rule or Call("Stack"), {"shape": column[0][1].shape})
+    return Call("Maybe", rule or as_collate(inner))
 
 
 def _rule_for_list(column: Column, path: Path, found: Findings, needs_rule: bool) -> Call | None:

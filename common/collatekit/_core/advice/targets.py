@@ -5,13 +5,10 @@ import re
 import torch
 
 from ..dtypes import is_whole, promote
-from .calls import Path, dotted
-from .findings import ITEMS, Findings
-from .sketch import IGNORE
+from ..ignoring import IGNORE, names_a_target, words_of
+from .calls import Path
+from .findings import Findings
 
-_TARGET = re.compile(r"\b(label|lbl|target|tag|class(es)?|y|gt|seg|segmentation|annotation)s?\b")
-# Beside a target's name, these make it something about the target, as in "label_mask".
-_ABOUT = re.compile(r"\b(mask|weight|len|length|count|box(es)?|span|offset|position|in|input)s?\b")
 _INPUT = re.compile(r"\b(input|source|src|x|attention|pad|padding|pixel|valid|position|type)s?\b")
 
 
@@ -19,18 +16,19 @@ def pad_targets(found: Findings) -> None:
     may_be = []
     for path, (call, dims) in found.pads.items():
         sketches = [sketch for _, sketch in found.columns[path] if 0 not in sketch.shape]
-        dtype, name = promote(sketch.dtype for sketch in sketches if sketch.dtype), _name(path)
+        dtype, name = promote(sketch.dtype for sketch in sketches if sketch.dtype), words_of(path)
         if not is_whole(dtype) or dtype == torch.bool:
             continue
         # A map has no channels. An int64 image, or a colour one called "target", isn't one.
         is_map = all(
             s.shape[d] == 1 for s in sketches for d in range(len(s.shape)) if d not in dims
         )
-        if len(dims) > 1 and not is_map:
+        holds_ignore = any("ignored" in sketch.traits for sketch in sketches)
+        if len(dims) > 1 and not (is_map or holds_ignore):
             continue
         if (
-            any("ignored" in sketch.traits for sketch in sketches)
-            or (_TARGET.search(name) and (len(dims) > 1 or not _ABOUT.search(name)))
+            holds_ignore
+            or names_a_target(path, len(dims))
             or (_labels_an_image(path, found) and (dtype == torch.int64 or "mask" in name))
         ):
             call.settings = {"value": IGNORE, **call.settings}
@@ -47,14 +45,8 @@ def pad_targets(found: Findings) -> None:
         found.note(path, f"is padded with 0. If it is a loss's target, give it value={IGNORE}.")
 
 
-def _name(path: Path) -> str:
-    """The field's own key, as lower-case words."""
-    key = next((k for k in reversed(path) if isinstance(k, str) and k != ITEMS), dotted(path))
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_\d]+", " ", key).lower()
-
-
 def _labels_an_image(path: Path, found: Findings) -> bool:
-    if len(found.pads[path][1]) < 2 or _INPUT.search(_name(path)):
+    if len(found.pads[path][1]) < 2 or _INPUT.search(words_of(path)):
         return False
     own = found.sizes(path).items()
     return any(own & found.sizes(other).items() for other in found.pads if other != path)
