@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from examplekit.errors import UserError, note, report_skipped
-from examplekit.older_runs import refuse
+from examplekit.older_runs import is_older_run, refuse
 
 from .image_files import DamagedImage, ImageFile, is_array
 from .label_tables import TableOptions
@@ -36,6 +36,9 @@ def read_images(path: Path, args: ReaderArgs) -> dict[str, list[ImageFile]]:
     problems: list[str] = []
     options = TableOptions(args.file_column, args.label_column, args.encoding)
     labels = find_labels(path, options, problems)
+    if not is_older_run():  # a Mac stores an accent apart from its letter
+        for files in labels.values():
+            files.update({file: unicodedata.normalize("NFC", files[file]) for file in files})
     found = {split: _read_headers(files, args, problems) for split, files in labels.items()}
     report_skipped(problems, "image")
     if empty := [split for split, images in found.items() if not images]:
@@ -45,13 +48,8 @@ def read_images(path: Path, args: ReaderArgs) -> dict[str, list[ImageFile]]:
     require_channels(images, usual, "most images have")
     _require_one_scale(images)
     _require_sound_classes(labels, found)
-    arrays = {image.shape for image in images if is_array(image.path)}
-    widths = {shape[2] for shape in arrays}
-    if len(widths) == 1 and (len(arrays) > 1 or min(widths) < usual) and not args.channels_first:
-        note(
-            f"every array is read as {min(widths)} pixels wide, with {usual} channels. If they are "
-            "C×H×W, add --channels-first."
-        )
+    if not args.channels_first:
+        _check_axes([image for image in images if is_array(image.path)], usual)
     largest = max(images, key=lambda image: max(image.shape[1:]))
     if max(largest.shape[1:]) > LARGE_SIDE and args.max_side is None:
         _, height, width = largest.shape
@@ -81,6 +79,22 @@ def _read_headers(
         except UserError as error:
             refuse(str(error))
     return images
+
+
+def _check_axes(arrays: list[ImageFile], channels: int) -> None:
+    """Arrays of one width may be C×H×W, as torch has them, and not W×H×C."""
+    heights, widths = ({image.shape[dim] for image in arrays} for dim in (1, 2))
+    if len(widths) != 1:
+        return
+    [width] = widths
+    reading = f"every array would be {width} pixels wide, with {channels} channels"
+    if width in (1, 3) and heights != widths and channels >= 16:  # grey or colour, evidently
+        refuse(
+            f"{arrays[0].path}: as W×H×C, {reading}. Add --channels-first for C×H×W. If they are "
+            "that narrow, transpose them first."
+        )
+    elif len(heights) > 1 or width < channels:
+        note(f"as W×H×C, {reading}. If they are C×H×W, add --channels-first.")
 
 
 def _require_one_scale(images: list[ImageFile]) -> None:

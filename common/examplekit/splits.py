@@ -241,7 +241,7 @@ def _hold_out(groups: list[list[int]], size: int) -> tuple[list[int], list[list[
     """The first groups that fit into `size`, joined, and the other groups."""
     size = max(size, min(map(len, groups)))
     held_out: list[int] = []
-    others = []
+    others: list[list[int]] = []
     for number, group in enumerate(groups, 1):
         is_spare = len(others) + len(groups) - number >= 2  # one each for test and training
         if len(held_out) + len(group) <= size and (is_spare or not held_out):

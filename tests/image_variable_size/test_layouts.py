@@ -107,6 +107,12 @@ def labels_in(path, **options):
             {"train": [*AB, "a"], "test": A},
             "",
         ),
+        (
+            "train/e\u0301/1.png train/b/1.png test/é/1.png",
+            {},
+            {"train": ["b", "é"], "test": ["é"]},
+            "",
+        ),
         ("1.png 2.png 3.png", {"labels.csv": TABLE}, {"train": AB}, "3.png: is in no class's"),
     ],
 )
@@ -132,6 +138,7 @@ REFUSED = [
     ("train/CAT/1.png train/dog/1.png test/cat/1.png", {}, "'CAT' and 'cat'"),
     ("1.png 2.png", {"labels.csv": b"id,label\n1,7\n2,07.0"}, "'07.0' and '7'"),
     ("train/a/1.png train/b/1.png test/0/1.png", {}, "none is a training class"),
+    ("", {f"{c}/1.npy": np.ones((3, 32, 32)) for c in AB}, "Add --channels-first"),
     ("a/1.png b/1.png", {"b/2.npy": np.ones((2, 2, 2, 2))}, "2.npy: holds float64 of shape"),
     ("a/1.png b/1.png", {"b/2.npy": np.full((2, 2, 3), 200)}, "2.npy: has values of up to 200"),
 ]
