@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from collatekit import Maybe, Pack, Packed, Pad, Stack, to_device
 from collatekit._core.devices import send
@@ -42,6 +43,15 @@ def test_offsets_follow_the_values_to_their_device(make):
     assert batch.mean().shape == batch.softmax().amax().shape == (2, 3)
     assert [len(sample) for sample in batch.unbind()] == [2, 4]
     assert batch.with_values(torch.ones(6)).sum().tolist() == [2, 4]  # and back to the CPU
+
+
+def test_fake_cuda_tensors_are_packed_and_pooled():
+    on_cpu = Pack()(SAMPLES)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        samples = [torch.ones(n, 3, device="cuda") for n in (2, 4)]
+        for batch in (Pack()(samples), on_cpu.with_values(torch.cat(samples))):
+            assert batch.offsets.is_cuda
+            assert batch.mean().shape == (2, 3)
 
 
 def test_offsets_follow_values_inside_another_rule():

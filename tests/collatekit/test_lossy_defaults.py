@@ -167,3 +167,9 @@ def test_colours_are_not_taken_for_indices_unasked(rule):
 def test_a_rule_for_classes_takes_the_indices_of_one_palette(rule):
     assert rule([LABEL_MAP, LABEL_MAP]).data.tolist() == [[CLASSES.tolist()]] * 2
     assert_refused(rule, [RED, BLUE], "index 0 is the colour [255, 0, 0]")
+
+
+def test_the_doctor_says_what_to_do_with_palette_images():
+    diagnosis = diagnose([RED, BLUE])
+    assert "palette image" in diagnosis.problems[0].description
+    assert any("convert('RGB')" in note for note in diagnosis.notes)

@@ -16,6 +16,12 @@ def allows_non_blocking(device: Any) -> bool:
 
 def send(tensor: Tensor, device: Any, dtype: torch.dtype | None = None) -> Tensor:
     tensor = tensor if dtype is None else tensor.to(dtype)  # first, as MPS has no float64
-    if tensor.is_cpu and torch.device(device).type == "cuda" and not torch.compiler.is_compiling():
+    if tensor.is_cpu and torch.device(device).type == "cuda" and _can_pin(tensor):
         tensor = tensor.contiguous().pin_memory()  # or the driver may still wait
     return tensor.to(device, non_blocking=tensor.is_cpu and allows_non_blocking(device))
+
+
+def _can_pin(tensor: Tensor) -> bool:
+    """Not under a compiler or with fake tensors, which have no memory."""
+    is_real = not torch.compiler.is_compiling() and type(tensor) is Tensor
+    return is_real and torch.cuda.is_available()

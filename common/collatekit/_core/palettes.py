@@ -5,7 +5,7 @@ from typing import Any
 from .errors import Place
 from .records import is_from
 
-_FIX = (
+PALETTE_FIX = (
     "for a picture, return image.convert('RGB') from __getitem__. For a label map, whose indices "
     "are the classes, return np.array(image)"
 )
@@ -30,7 +30,7 @@ def check_palettes(images: list[tuple[int, Any]], wants_indices: bool, place: Pl
                 raise place.error(
                     f"{place.name(position)} is a palette image, whose pixels are indices and not "
                     "colours.",
-                    f"{_FIX}, or use a rule for classes: Pad with a value, Resize with "
+                    f"{PALETTE_FIX}, or use a rule for classes: Pad with a value, Resize with "
                     'mode="nearest", or any with dtype=torch.int64.',
                 )
             first, first_colour = seen.setdefault(index, (position, colour))
@@ -38,5 +38,5 @@ def check_palettes(images: list[tuple[int, Any]], wants_indices: bool, place: Pl
                 raise place.error(
                     f"index {index} is the colour {first_colour} in the palette of "
                     f"{place.name(first)}, but {colour} in that of {place.name(position)}.",
-                    f"{_FIX}.",
+                    f"{PALETTE_FIX}.",
                 )

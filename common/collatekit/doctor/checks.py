@@ -11,6 +11,7 @@ import numpy as np
 from .._core.advice.calls import Path, dotted
 from .._core.advice.dims import commonest
 from .._core.advice.findings import Findings, Problem
+from .._core.palettes import PALETTE_FIX
 from .._core.records import is_record_on_request
 from ..sampler import BucketBatchSampler
 from .diagnosis import Field
@@ -28,6 +29,9 @@ _TRAITS = {
 def check_values(found: Findings) -> None:
     for (path, column), (trait, text) in itertools.product(found.columns.items(), _TRAITS.items()):
         found.problem(path, (index for index, sketch in column if trait in sketch.traits), text)
+    for path, column in found.columns.items():
+        if any("palette" in sketch.traits for _, sketch in column):
+            found.note(path, f"holds palette images: {PALETTE_FIX}.")
     for path, cls in found.records.items():
         is_own_class = dataclasses.is_dataclass(cls) or is_record_on_request(cls)
         if is_own_class and not hasattr(cls, "pin_memory"):

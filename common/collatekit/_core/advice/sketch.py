@@ -12,6 +12,7 @@ from ..convert import NUMBERS, is_numeric, to_tensors
 from ..errors import CollateError, Misfit, Place
 from ..ignoring import IGNORE, holds_ignore_index
 from ..limits import check_nesting
+from ..palettes import has_palette
 from ..records import fields_of, is_namedtuple, is_number_series, record_kind
 
 _IT = Place(name=lambda _: "it")
@@ -89,6 +90,8 @@ def _numbers(value: Any) -> Sketch:
         [tensor] = to_tensors([value], torch.float64, _IT, for_classes=True)
     if isinstance(value, np.ndarray) and value.dtype == object:
         traits.append("objects")
+    if has_palette(value):
+        traits.append("palette")
     if isinstance(value, Tensor) and value.requires_grad and not value.is_leaf:
         traits.append("in a graph")
     result = Sketch("numbers", type(value), tuple(tensor.shape), tensor.dtype)
