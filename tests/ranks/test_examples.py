@@ -77,7 +77,7 @@ def test_the_gradient_is_that_of_one_process_on_the_joined_batch(launch, way, mo
     fixed, model, _ = one_process(folder, way, monkeypatch)
     split = fixed.to_inputs if WAYS[way][0] == "image_variable_size" else lambda batch: [batch]
     runs = [rank[f"{way}, no dropout"] for rank in seen]
-    usual = 25 / runs[0]["count"]  # training samples per step
+    usual = 25 / checkpoint_of(folder / way)["training"]["steps"]  # training samples per step
     for steps in zip(*(run["steps"] for run in runs), strict=True):
         model.load_state_dict(steps[0]["weights"])
         pieces = [piece for step in steps for piece in split(step["batch"])]
