@@ -9,6 +9,7 @@ from pathlib import Path
 
 from examplekit.errors import UserError, note
 from examplekit.older_runs import is_older_run, refuse
+from examplekit.run_folder import CHECKPOINT, RUN_FILES
 from examplekit.splits import (
     SPLIT_NAMES,
     entries_of,
@@ -193,5 +194,9 @@ def _files(folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
     real = os.path.realpath(folder)
     if real in above:
         raise UserError(f"{folder} links to a folder that it lies in. Remove the link.")
+    # A run that was saved inside the data has a .pt file and plots, which are no samples.
+    own_files = RUN_FILES if (folder / CHECKPOINT).exists() and not is_older_run() else ()
     for entry in visible_entries(folder):
+        if entry.name in own_files:
+            continue
         yield from _files(entry, (*above, real)) if entry.is_dir() else [entry]

@@ -113,6 +113,7 @@ def labels_in(path, **options):
             {"train": ["b", "é"], "test": ["é"]},
             "",
         ),
+        ("a/1.png b/1.png runs/x/batch.png", {"runs/x/checkpoint.pt": b""}, {"train": AB}, ""),
         ("1.png 2.png 3.png", {"labels.csv": TABLE}, {"train": AB}, "3.png: is in no class's"),
     ],
 )
