@@ -146,3 +146,9 @@ def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, era: An
             if part.is_padded:
                 mask = mask & (positions(axes, dim, index) < per_sample(part.size, axes))
     return send(mask, device, dtype)
+
+
+@lru_cache(maxsize=64)
+def real_bits(axes: Axes, device: Any, dtype: torch.dtype) -> Tensor:
+    """`real_mask`, with every bit set where it has a 1."""
+    return -real_mask(axes, None, device, dtype)

@@ -1,7 +1,8 @@
 """`Ragged`: a padded tensor that knows its axes, and what a rule may do with its padding.
 
-The padding holds any finite values, and no gradient. A rule that would read it fills it first, and
-one that could leave inf or NaN in it cleans up. So a linear layer needs no mask at all.
+The padding holds any finite values, and no gradient. A rule that would read it fills it first. One
+that could enlarge it clears it afterwards, since nothing else keeps it from growing until it
+overflows: a model normalises only what is real.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,10 +13,13 @@ import torch
 from torch import Tensor
 
 from .._core.devices import send
-from .axes import Axes, Axis, axis_of, has_batch, is_padded, real_mask, replaced, size_of
+from .axes import Axes, Axis, axis_of, has_batch, is_padded, real_bits, real_mask, replaced, size_of
 from .extent import Shape
 from .table import UnsupportedOperation
+from .tape import is_tracing
 from .views import as_view_of
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the size of a float
 
 
 class Ragged(Tensor):
@@ -91,6 +95,25 @@ def zeroed(x: Tensor, dims: Iterable[int] | None = None) -> Tensor:
         return filled(x, 0, dims)
     dims = _padded_dims(x, dims)
     return x * real_mask(axes_of(x), dims, x.device, x.dtype) if dims else x
+
+
+def can_clear_in_place(x: Tensor) -> bool:
+    """A tracer and `torch.func` would miss a write that autograd isn't told of."""
+    return not (is_tracing() or x.is_complex()) and torch.func.debug_unwrap(x) is x
+
+
+def cleared(result: Tensor, axes: Axes) -> Tensor:
+    """`tag` for a tensor that the rule has just computed, with zeros put into its padding."""
+    axes, result = tuple(axes), tag(result, axes)
+    is_inexact = result.is_floating_point() or result.is_complex()
+    if not (is_inexact and is_padded(*axes) and has_batch(*axes)):
+        return result
+    if not (can_clear_in_place(result) and (bits := _BITS.get(result.element_size()))):
+        return filled(result, 0)
+    # Ten times as quick as masked_fill_, and unlike a product it clears inf too. The padding gets
+    # no gradient, so the backward pass has nothing to do here.
+    result.data.view(bits).bitwise_and_(real_bits(axes, result.device, bits))
+    return result
 
 
 def harmless(x: Tensor, value: float | None = None) -> Tensor:

@@ -11,7 +11,7 @@ from ..._core.devices import send
 from ..axes import batch_total, is_padded, per_sample, real_mask
 from ..table import Func, UnsupportedOperation, rule
 from ..tape import is_tracing
-from ..tensor import axes_of, dims_of, real_places, shape_of, tag, without
+from ..tensor import axes_of, cleared, dims_of, real_places, shape_of, tag, without
 from .along import along
 
 
@@ -30,7 +30,7 @@ def batch_norm(
     axes = without(input, 1)
     settings = running_mean, running_var, weight, bias, training, momentum, eps
     if not (training and is_padded(*axes)):
-        return tag(func(input, *settings), axes)
+        return cleared(func(input, *settings), axes)
     if is_tracing():  # a graph can't hold a list whose length changes
         return tag(_by_masked_sums(input, *settings[:4], momentum, eps), axes)
     # Torch's own BatchNorm on a list of the real pixels, so the running statistics are right too.
@@ -130,4 +130,5 @@ def layer_norm(
 
 @rule("prelu")
 def prelu(func: Func, input: Tensor, weight: Tensor) -> Tensor:
-    return tag(func(input, weight), without(input, 1) if weight.numel() > 1 else axes_of(input))
+    axes = without(input, 1) if weight.numel() > 1 else axes_of(input)
+    return cleared(func(input, weight), axes)

@@ -11,7 +11,7 @@ from ..extent import Extent, substitute
 from ..lining import broadcast
 from ..samples import call_each, join
 from ..table import POSITIONWISE, Func, UnsupportedOperation, is_in_place, name_of, named, rule
-from ..tensor import Apart, Ragged, axes_of, harmless, tag
+from ..tensor import Apart, Ragged, axes_of, can_clear_in_place, cleared, harmless, tag
 from ..views import notes_on
 
 
@@ -20,34 +20,35 @@ def _forms(names: str) -> set[Func]:
     return set(named(*(pattern.format(name) for name in names.split() for pattern in patterns)))
 
 
-# Finite values give finite values and finite gradients.
-TAME = _forms(
-    "add sub subtract rsub mul multiply neg negative abs sign square addcmul lerp floor ceil round "
-    "trunc clamp clamp_min clamp_max clip maximum minimum fill zero copy sin cos atan tanh sigmoid "
-    "erf relu relu6 leaky_relu rrelu elu selu celu gelu silu mish softplus softsign hardtanh "
-    "hardsigmoid hardswish hardshrink softshrink tanhshrink logsigmoid threshold dropout dropout1d "
-    "dropout2d dropout3d alpha_dropout feature_alpha_dropout normal uniform eq ne lt le gt ge and "
-    "or xor invert logical_and logical_or logical_xor logical_not bitwise_and bitwise_or "
-    "bitwise_not isnan isinf isfinite nan_to_num zeros_like ones_like full_like rand_like "
-    "randn_like real imag conj complex polar masked_fill"
+# These give finite gradients, and values that are hardly larger than what they get.
+GENTLE = _forms(
+    "neg negative abs sign floor ceil round trunc zero sin cos atan tanh sigmoid erf relu relu6 "
+    "rrelu elu selu celu gelu silu mish softplus softsign hardtanh hardsigmoid hardswish "
+    "hardshrink softshrink tanhshrink logsigmoid dropout dropout1d dropout2d dropout3d "
+    "alpha_dropout feature_alpha_dropout eq ne lt le gt ge and or xor invert logical_and "
+    "logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_not isnan isinf isfinite "
+    "zeros_like ones_like rand_like randn_like real imag conj"
 )
-# These could give inf or NaN on the padding, so they get harmless values there.
+# These could enlarge the padding, so it is cleared afterwards.
+TAME = _forms(
+    "add sub subtract rsub mul multiply square addcmul lerp clamp clamp_min clamp_max clip maximum "
+    "minimum fill copy leaky_relu threshold normal uniform nan_to_num full_like empty_like complex "
+    "polar masked_fill where"
+)
+# These could give NaN on the padding, or a NaN gradient, so they also get harmless values there.
 WILD = _forms(
     "addcdiv reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp "
     "tan asin acos atan2 sinh cosh atanh angle bernoulli"
 )
 DIVISIONS = _forms("div divide true_divide truediv floor_divide floordiv remainder fmod mod")
-# These could leave inf or NaN there, so their result is cleaned.
-DIRTY = _forms("where empty_like")
-_PRODUCTS = _forms("mul multiply square")
 _TAKE_TENSORS = DIVISIONS | _forms("add sub mul pow eq ne lt le gt ge clamp clip where")
 
 
-@rule(*TAME, *WILD, *DIVISIONS, *DIRTY, several=True)
+@rule(*GENTLE, *TAME, *WILD, *DIVISIONS, several=True)
 def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
-    is_activation = func in TAME and len(values) - ("inplace" in kwargs) == 1
-    if is_activation and func not in _PRODUCTS and not notes_on(values[0]).is_cut:
+    is_activation = func in GENTLE and len(values) - ("inplace" in kwargs) == 1
+    if is_activation and not notes_on(values[0]).is_cut:
         return tag(func(*args, **kwargs), axes_of(values[0]))
     if func is torch.where and len(values) == 1:
         raise UnsupportedOperation("would list positions in the padding")
@@ -72,9 +73,10 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
         result = call(*values)
         return result if in_place and type(result) is not Ragged else tag(result, axes)
 
-    target, is_dirty = values[0], _is_dirty(func, values)
+    target = values[0]
+    may_grow = func not in GENTLE and has_batch(*axes)
     is_careful = in_place and (
-        notes_on(target).is_cut or (has_batch(*axes) and (is_dirty or func in WILD))
+        notes_on(target).is_cut or (may_grow and (func in WILD or not can_clear_in_place(target)))
     )
     if is_careful:
         values[0] = tag(target.clone(), axes_of(target))
@@ -84,19 +86,12 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
             harmless(value) if type(value) is Ragged and index != dividend else value
             for index, value in enumerate(values)
         ]
-    result = tag(call(*values), axes)
+    result = call(*values)
     if is_careful:
-        return target.copy_(result.where(real_mask(axes, device=target.device), target))
-    return harmless(result, 0) if is_dirty else result
-
-
-def _is_dirty(func: Func, values: list[Any]) -> bool:
-    if func in DIRTY or any(isinstance(v, int | float) and not abs(v) < 1e4 for v in values):
-        return True
-    if name_of(func).startswith(("masked_fill", "fill")) and isinstance(values[-1], Tensor):
-        return True  # its value is unknown
-    padded = [v for v in values if type(v) is Ragged and is_padded(*v.axes)]
-    return func in _PRODUCTS and len(padded) == len(values) and padded[0].dtype == torch.float16
+        target.copy_(result.where(real_mask(axes, device=target.device), target))
+        return target
+    is_bounded = func in WILD and len(values) == 1  # and the backward pass of sqrt divides by it
+    return cleared(result, axes) if may_grow and not is_bounded else tag(result, axes)
 
 
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:

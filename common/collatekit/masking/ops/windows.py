@@ -12,7 +12,7 @@ from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, r
 from ..extent import Extent, each, for_all
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tape import is_tracing
-from ..tensor import axes_of, dims_of, filled, in_order, shape_of, tag, zeroed
+from ..tensor import axes_of, cleared, dims_of, filled, in_order, shape_of, tag, zeroed
 from ..views import note_cut
 from .layout import flatten
 from .reductions import reduction
@@ -37,8 +37,9 @@ def convolution(
         axes = _slide(x, _output_size, dims, weight.shape[2:], stride, pads, dilation, False)
         reaches_out = _any(pads)
     # Without padding of its own, a window that starts on a real output ends on a real pixel.
-    x = zeroed(x, dims) if reaches_out else x
-    return tag(func(x, weight, bias, stride, padding, dilation, groups), replaced(axes, [1]))
+    x = zeroed(x) if reaches_out else x
+    result = func(x, weight, bias, stride, padding, dilation, groups)
+    return (tag if reaches_out else cleared)(result, replaced(axes, [1]))
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -59,7 +60,7 @@ def transposed_convolution(
     extra = [int(amount) for amount in _per_dim(output_padding, weight.dim() - 2)]
     x, dims = _with_channels(func, input)
     axes = _slide(x, output_size, dims, weight.shape[2:], stride, padding, dilation, extra)
-    result = func(zeroed(x, dims), weight, bias, stride, padding, extra, groups, dilation)
+    result = func(zeroed(x), weight, bias, stride, padding, extra, groups, dilation)
     return tag(result, replaced(axes, [1]))
 
 
