@@ -19,7 +19,7 @@ from torch import Tensor
 from .._core.devices import send
 from .extent import BatchSize, Extent
 from .table import UnsupportedOperation
-from .tape import TAPE, Column, home
+from .tape import TAPE, Column, home, widest_float
 
 
 class Part(NamedTuple):
@@ -114,15 +114,15 @@ def per_sample(number: Any, axes: Axes) -> Tensor:
 
 def batch_total(count: Any) -> Any:
     """The real positions of all samples, from a `count` that has B in it, as `numel()` has."""
-    is_traced = type(count.values) is Column
-    return (_as_tensor(count).sum() if is_traced else sum(count.values)) // len(count.values)
+    total = _as_tensor(count).sum() if type(count.values) is Column else sum(count.values)
+    return total / len(count.values) if isinstance(count, float) else total // len(count.values)
 
 
 def _as_tensor(number: Any) -> Tensor:
     """[B]. Sizes enter tensors only here."""
     if type(number.values) is Column:
         return number.values.tensor
-    dtype = torch.float64 if isinstance(number, float) else None
+    dtype = widest_float() if isinstance(number, float) else None
     return torch.tensor(number.values, dtype=dtype, device=home())
 
 

@@ -10,12 +10,13 @@ from .._core.records import leaves, mapped
 from ..batch import map_tensors
 from ..containers import Padded
 from ..rules import Pad
-from .alone import Call
 from .axes import axis_of, batch_dim, is_ragged, real_mask, size_of
 from .dispatch import untracked
 from .extent import BatchSize, Extent
+from .forward_pass import ForwardPass, current_pass
+from .plain_arguments import readings
 from .samples import sample_count, with_batch
-from .table import UnsupportedOperation
+from .table import Call, UnsupportedOperation
 from .tensor import Apart, Ragged, axes_of, filled, in_order, tag
 from .views import check_fresh
 
@@ -30,21 +31,35 @@ def enter(call: Call) -> Call:
         return tuple(map(entered, call[0])), {name: entered(x) for name, x in call[1].items()}
 
 
-def on_the_right(batch: Padded) -> Padded:
-    """In the same shape, with the padding after each sample."""
-    if batch.side == "right":
+def new_pass(call: Call, **settings: Any) -> ForwardPass:
+    """For arguments that have entered."""
+    count = sample_count([next(x for x in leaves(call) if isinstance(x, Ragged))])
+    return ForwardPass(count, may_know_batch_size=len(readings(call, count)) > 1, **settings)
+
+
+def on_side(batch: Padded, side: str) -> Padded:
+    """In the same shape, with the padding on that side of each sample."""
+    if batch.side == side:
         return batch
-    return Pad(dims=batch.dims, size=batch._extent()[1:])(batch.unbind())
+    return Pad(0, dims=batch.dims, size=batch._extent()[1:], side=side)(batch.unbind())
+
+
+def on_the_side_of(inputs: list[Padded], output: Any) -> Any:
+    """Each `Padded` in `output` takes the side of an input with its sizes, or else of the first."""
+
+    def moved(x: Any) -> Any:
+        if type(x) is not Padded:
+            return x
+        like = next((batch for batch in inputs if torch.equal(batch.sizes, x.sizes)), inputs[0])
+        return on_side(x, like.side)
+
+    return output if all(x.side == "right" for x in inputs) else map_tensors(output, moved)
 
 
 def _cropped(value: Padded) -> Tensor:
-    batch = on_the_right(value)
+    batch = on_side(value, "right")
     data, columns = batch.data, batch.sizes.T.tolist()
     for dim, sizes in zip(batch._axes, columns, strict=True):
-        if 0 in sizes:
-            raise UnsupportedOperation(
-                f"sample {sizes.index(0)} is empty.\nFix: leave it out of the batch."
-            )
         data = data.narrow(dim, 0, max(sizes)) if data.shape[dim] > max(sizes) else data
     return tracked(data, batch._axes, list(map(Extent, columns)))
 
@@ -81,7 +96,8 @@ def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
     check_fresh(x)
     if (dim := batch_dim(x.axes)) is None and (isinstance(x, Apart) or is_ragged(*x.axes)):
         count = sample_count([x])
-        rows = [d for d, n in enumerate(x.shape) if n in (1, count) and not x.axes[d]]
+        fits = (1, count) if current_pass().may_know_batch_size else (1,)
+        rows = [d for d, n in enumerate(x.shape) if n in fits and not x.axes[d]]
         if not rows:
             raise UnsupportedOperation("an output varies by sample, but has no batch dim")
         x = with_batch(x, dim := rows[0], axis_of(BatchSize(count)))

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from . import table, torch_private
+from . import table, torch_private, totals
 from .axes import has_batch, is_padded, is_ragged
+from .counts import is_for_the_batch
 from .extent import BatchSize, Extent, find, substitute, varies
+from .forward_pass import current_pass
 from .samples import call_each, join, make_apart, sample_count, samples_of
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
 from .tensor import Apart, Ragged, axes_of, tag
@@ -21,6 +23,7 @@ from .torch_private import NoTorchFunction, below_autograd, in_checkpoint_check
 from .views import as_view_of, check_fresh, note_write, notes_on, shares_memory
 
 _CREATIONS = set(named("zeros ones empty full rand randn expand repeat"))
+_RESHAPES = set(named("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_"))  # in place
 
 
 def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,14 +57,19 @@ def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:  # if the call itself is at fault, it fails again below
         if ragged and _has_batch(tracked):
             raise
+        if any(type(x) is Extent and is_for_the_batch(x) for x in ragged):
+            raise
         if error in (refusals := table.REFUSALS.get([])):
             refusals.remove(error)  # type: ignore[arg-type]
         if ragged:
             return _without_a_batch(func, args, kwargs, ragged)
+        shapes = [x.shape for x in tracked[:1]]
         result = func(*args, **kwargs)  # no padding is left, so torch is right as it is
+        if tracked and tracked[0].shape != shapes[0]:  # as after resize_
+            tag(tracked[0], [()] * tracked[0].dim())
         if handler is None and tracked and not is_in_place(func, kwargs):
             _keep_batch(result, tracked[0])
-    if args and type(args[0]) is Ragged and is_in_place(func, kwargs):
+    if args and type(args[0]) is Ragged and is_in_place(func, kwargs) and func not in _RESHAPES:
         note_write(args[0])
     return result
 
@@ -104,6 +112,8 @@ def _without_a_batch(func: Func, args: Any, kwargs: dict[str, Any], ragged: list
         raise UnsupportedOperation("would write once for each sample")
     if not is_in_place(func, kwargs):
         return join(call_each(func, args, kwargs))
+    if func in _RESHAPES:
+        raise UnsupportedOperation("reshapes each sample's own tensor in place")
     target = args[0]
     if type(target) is Ragged and not notes_on(target).is_table:  # each sample now needs its own
         own = [sample.clone() for sample in samples_of(target, sample_count(ragged))]
@@ -159,7 +169,14 @@ Extent.__torch_function__ = _UnlessSymbolic()  # type: ignore[attr-defined]
 
 
 class RouteSizes(TorchFunctionMode):
-    """Torch doesn't look for a size inside a slice, as in `table[:L]`, or in its Python code."""
+    """Torch doesn't look for a size inside a slice, as in `table[:L]`, or in its Python code.
+
+    This also sees the calls on plain tensors, among which the totals are.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes = current_pass()
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -168,7 +185,14 @@ class RouteSizes(TorchFunctionMode):
         else:
             kinds = (Ragged, Extent, BatchSize) if func in _CREATIONS else (Ragged, Extent)
             is_ours = bool(find((args, kwargs), kinds))
-        return dispatch(func, args, kwargs) if is_ours else func(*args, **kwargs)
+        call = dispatch if is_ours else _as_it_is
+        if totals.is_watched(func, self.notes):
+            return totals.watched_call(call, func, args, kwargs, self.notes)
+        return call(func, args, kwargs)
+
+
+def _as_it_is(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
 
 
 class EscapeGuard(torch_private.DispatchMode):

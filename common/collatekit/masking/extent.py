@@ -3,18 +3,19 @@
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
 
 import torch
 
+from .forward_pass import current_pass, in_forward_pass
 from .table import UnsupportedOperation
 from .tape import Column
-from .torch_private import function_mode_is_on
+from .torch_private import function_mode_is_on, in_backward_pass
 
 _SCALARS = {int, float, bool, str, type(None)}
+_DIVISIONS = (operator.truediv, operator.floordiv)
 
 
 class _SymbolicInt(int, torch.SymInt): ...  # type: ignore[misc]
@@ -23,12 +24,31 @@ class _SymbolicInt(int, torch.SymInt): ...  # type: ignore[misc]
 class Extent:
     """It says that it is a number, but is none, so the padded size can't slip into torch unseen."""
 
-    __slots__ = ("counts_batch", "origin", "values")
+    __slots__ = ("formula", "is_key", "origin", "values")
 
-    def __init__(self, values: Any, origin: Any = (), counts_batch: bool = False) -> None:
+    def __init__(self, values: Any, origin: Any = ()) -> None:
         self.values: Any = values if type(values) is Column else tuple(values)
         self.origin = origin  # the merged axis that it was read from
-        self.counts_batch = counts_batch or bool(origin)  # as B * L does
+        self.formula: Any = None  # the function and its operands, if the batch size is among them
+        self.is_key = False
+
+    @property
+    def counts_batch(self) -> bool:
+        """As B * L does."""
+        return bool(self.formula or self.origin)
+
+    def alone(self, divisors_too: bool) -> "Extent":
+        """What it is in a batch of one. With `divisors_too`, a bare divisor of B counts as B."""
+        batch_size = len(self.values)
+        if self.origin:
+            return Extent(self.values) // batch_size
+        if not self.formula:
+            return self
+        function, operands = self.formula
+        own = [1 if type(n) is BatchSize else n for n in operands]
+        if divisors_too and function in _DIVISIONS and type(own[1]) is int and own[1] == batch_size:
+            own[1] = 1
+        return each(function, *(n.alone(divisors_too) if type(n) is Extent else n for n in own))
 
     @property
     def examples(self) -> tuple[Any, ...]:
@@ -83,10 +103,25 @@ class Extent:
         return float(self.single())
 
     def __hash__(self) -> int:
-        # einops' cache would hand these sizes to other calls. On a TypeError it does without.
-        if not self.uniform or sys._getframe(1).f_globals.get("__package__") == "einops":
+        if not self.uniform:
             raise TypeError(f"{self!r} can't be a key")
+        self.is_key = True
         return hash(self.single())
+
+    def __eq__(self, other: Any) -> Any:
+        """What a cache has stored under this size is tied to this batch, and is for no other."""
+        if not isinstance(other, Extent | numbers.Real):
+            return NotImplemented
+        if not self.is_key:
+            return each(operator.eq, self, other)
+        if type(other) is Extent:
+            is_alike = len(other.values) == len(self.values) and other.origin == self.origin
+            return each(operator.eq, self, other) if is_alike or not other.is_key else False
+        if not (in_forward_pass() or in_backward_pass()):
+            return False
+        if function_mode_is_on() and type(other) is int and other == self.examples[0]:
+            current_pass().cached_sizes[other] = self
+        return each(operator.eq, self, other)
 
     def __repr__(self) -> str:
         return f"Extent{list(self.examples[:8])}{'...' * (len(self.examples) > 8)}"
@@ -101,23 +136,20 @@ def each(function: Callable[..., Any], *numbers: Any) -> Any:
         raise UnsupportedOperation(f"needs one batch, and gets {' and '.join(map(repr, numbers))}")
     if all(type(column) is Column for column in columns):
         operands = [n.values if type(n) is Extent else n for n in numbers]
-        return Extent(columns[0].tape.record(function, operands))
-    return Extent(map(function, *(n.values if type(n) is Extent else repeat(n) for n in numbers)))
+        result = Extent(columns[0].tape.record(function, operands))
+    else:
+        rows = (n.values if type(n) is Extent else repeat(n) for n in numbers)
+        result = Extent(map(function, *rows))
+    if any(type(n) is BatchSize or (type(n) is Extent and n.counts_batch) for n in numbers):
+        result.formula = function, numbers
+    return result
 
 
-def _counts_batch(size: Any) -> bool:
-    return type(size) is BatchSize or getattr(size, "counts_batch", False)
-
-
-def _binary(
-    function: Callable[[Any, Any], Any], is_product: bool = False
-) -> Callable[[Extent, Any], Any]:
+def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Extent, Any], Any]:
     def method(self: Extent, other: Any) -> Any:
         if not isinstance(other, Extent | numbers.Real):
             return NotImplemented
-        result = each(function, self, other)
-        result.counts_batch = is_product and any(map(_counts_batch, (self, other)))
-        return result
+        return each(function, self, other)
 
     return method
 
@@ -125,9 +157,9 @@ def _binary(
 def _add_operators() -> None:
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"):
         function = getattr(operator, f"__{name}__")
-        setattr(Extent, f"__{name}__", _binary(function, name == "mul"))
-        setattr(Extent, f"__r{name}__", _binary(lambda a, b, f=function: f(b, a), name == "mul"))  # type: ignore[misc]
-    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        setattr(Extent, f"__{name}__", _binary(function))
+        setattr(Extent, f"__r{name}__", _binary(lambda a, b, f=function: f(b, a)))  # type: ignore[misc]
+    for name in ("ne", "lt", "le", "gt", "ge"):
         setattr(Extent, f"__{name}__", _binary(getattr(operator, name)))
     for unary in (operator.neg, abs, round, math.ceil, math.floor, math.trunc):
         setattr(Extent, f"__{unary.__name__}__", lambda self, f=unary: self.map(f))

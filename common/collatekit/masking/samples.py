@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .axes import Axes, Axis, Part, axis_of, batch_dim, has_batch, is_ragged, replaced
 from .extent import BatchSize, Extent, find, substitute
+from .forward_pass import current_pass
 from .table import Func, UnsupportedOperation
 from .tensor import Apart, Ragged, axes_of, tag
 
@@ -118,6 +119,8 @@ def with_batch(x: Tensor, dim: int, axis: Axis) -> Tensor:
         return join(rows, axes)
     if is_ragged(axis):
         raise UnsupportedOperation("meets a dim in which the batch is merged with a ragged one")
+    if not current_pass().may_know_batch_size:
+        raise UnsupportedOperation("lines the batch up with a dim that only happens to be as long")
     count, only = len(x.samples), replaced([()] * x.dim(), [dim], axis)
     rows = [samples_of(tag(s.expand(shape), only), count)[i] for i, s in enumerate(x.samples)]
     return join(rows, axes)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._core.records import fields_of, leaves, mapped, rebuild
 from ..containers import Padded
-from .alone import Call
+from .table import Call
 from .tape import Untraceable
 from .torch_private import has_hooks
 

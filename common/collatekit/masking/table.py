@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Func = Callable[..., Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # its arguments, by position and by name
 Handler = TypeVar("Handler", bound=Func)
 
 HANDLERS: dict[Func, Func] = {}

@@ -18,7 +18,7 @@ from .._core.devices import send
 from .table import Func, UnsupportedOperation
 
 TAPE: ContextVar["Tape | None"] = ContextVar("tape", default=None)
-DTYPES = (torch.int64, torch.float64)  # of the graph's two inputs that hold sizes
+DEVICES_WITHOUT_FLOAT64 = {"mps"}
 
 Numbers = tuple[Any, ...]
 Values = dict["Column", Numbers]
@@ -64,7 +64,7 @@ class Column:
     @cached_property
     def tensor(self) -> Tensor:
         """[B], as a part of one of the graph's inputs."""
-        dtype = DTYPES[isinstance(self.probes[0], float)]
+        dtype = self.tape.dtypes[isinstance(self.probes[0], float)]
         start = sum(map(len, self.tape.read[dtype]))
         self.tape.read[dtype].append(self)
         return self.tape.stand_ins[dtype].narrow(0, start, self.count)
@@ -73,12 +73,15 @@ class Column:
 class Tape:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.dtypes = torch.int64, _widest_float(device)  # of the graph's inputs that hold sizes
         self.inputs: list[Column] = []
         self.steps: list[tuple[Column, Func, Sequence[Any]]] = []
         self.conditions: list[tuple[Func, Column]] = []
-        self.read: dict[torch.dtype, list[Column]] = {dtype: [] for dtype in DTYPES}
+        self.read: dict[torch.dtype, list[Column]] = {dtype: [] for dtype in self.dtypes}
         # How much the graph will read isn't known yet, and the values don't matter to the tracer.
-        self.stand_ins = {d: torch.ones(1, dtype=d, device=device).expand(2**30) for d in DTYPES}
+        self.stand_ins = {
+            d: torch.ones(1, dtype=d, device=device).expand(2**30) for d in self.dtypes
+        }
         self._known: dict[Any, Column] = {}
 
     def start(self, count: int, probes: Numbers, far: Numbers) -> Column:
@@ -121,10 +124,12 @@ class Tape:
 
     def tensors(self, values: Values) -> list[Tensor]:
         """The graph's inputs for the batch that gave these `values`."""
-        numbers = ([n for column in self.read[dtype] for n in values[column]] for dtype in DTYPES)
+        numbers = (
+            [n for column in self.read[dtype] for n in values[column]] for dtype in self.dtypes
+        )
         return [
             send(torch.tensor(own, dtype=dtype, device="cpu"), self.device)
-            for own, dtype in zip(numbers, DTYPES, strict=True)
+            for own, dtype in zip(numbers, self.dtypes, strict=True)
         ]
 
 
@@ -135,3 +140,12 @@ def is_tracing() -> bool:
 def home() -> Any:
     """Where masks and counts are worked out: on the host, or in a graph on its device."""
     return tape.device if (tape := TAPE.get()) else "cpu"
+
+
+def widest_float() -> torch.dtype:
+    """For the numbers that are worked out at `home()`."""
+    return _widest_float(torch.device(home()))
+
+
+def _widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in DEVICES_WITHOUT_FLOAT64 else torch.float64

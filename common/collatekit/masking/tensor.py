@@ -13,8 +13,19 @@ import torch
 from torch import Tensor
 
 from .._core.devices import send
-from .axes import Axes, Axis, axis_of, has_batch, is_padded, real_bits, real_mask, replaced, size_of
-from .extent import Shape
+from .axes import (
+    Axes,
+    Axis,
+    axis_of,
+    has_batch,
+    is_padded,
+    per_sample,
+    real_bits,
+    real_mask,
+    replaced,
+    size_of,
+)
+from .extent import Shape, varies
 from .table import UnsupportedOperation
 from .tape import is_tracing
 from .views import as_view_of
@@ -121,6 +132,20 @@ def harmless(x: Tensor, value: float | None = None) -> Tensor:
     if not has_batch(*axes_of(x)):  # what is padding for one sample is real for another
         return x
     return filled(x, value if value is not None else 0.5 if x.is_floating_point() else 1)
+
+
+def checked_positions(index: Tensor, size: Any, width: int) -> Tensor:
+    """`index` into a dim of that `size`, changed so that torch raises where a sample alone would.
+
+    A position past a sample's end becomes `width`, which is past the padded dim's end as well. So
+    nothing is read back from a GPU to find out. On the CPU, the error can name the sizes.
+    """
+    if not varies(size):
+        return index
+    is_past = index >= send(per_sample(size, axes_of(index)), index.device)
+    if index.is_cpu and not is_tracing() and is_past.any():
+        raise UnsupportedOperation("reads past the end of a sample")
+    return tag(index.masked_fill(is_past, width), axes_of(index))
 
 
 def real_places(x: Tensor, dims: Sequence[int]) -> Tensor:

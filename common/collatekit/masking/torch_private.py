@@ -93,11 +93,6 @@ def has_hooks(modules: list[nn.Module]) -> bool:
     )
 
 
-def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    """`named_buffers()` leaves out those that are None, which a forward pass may fill."""
-    return module._buffers
-
-
 class Alias(nn.Module):
     """A module with another's parameters, buffers and children, under the same names.
 

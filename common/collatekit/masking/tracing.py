@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._core.records import mapped
 from ..containers import Padded
-from .alone import Call
-from .boundary import batch_first, tracked
+from .boundary import batch_first, new_pass, tracked
 from .dispatch import untracked
 from .extent import Extent
+from .forward_pass import forward_pass
 from .state import CONSTANT, State
-from .table import Func, UnsupportedOperation, refusing
-from .tape import DTYPES, TAPE, Column, Numbers, Tape, Untraceable
+from .table import Call, Func, UnsupportedOperation, refusing
+from .tape import TAPE, Column, Numbers, Tape, Untraceable
+from .trials import same_random_numbers
 from .watching import watched
 
 Samples = list[tuple[Numbers, Numbers]]  # for each padded dim, a `Column`'s probes and far sizes
@@ -101,20 +101,22 @@ def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Sampl
         return Slot(len(results) - 1, {dim: size.values for dim, size in sizes.items()})
 
     def forward(*inputs: Tensor) -> list[Tensor]:
-        tensors = list(inputs[len(DTYPES) :])
+        tensors = list(inputs[len(tape.dtypes) :])
         with untracked():
             own = mapped(call, lambda x: enter(x, tensors))
-        with state.using(tensors), watched(model, own):
-            output = run(own)
-        with untracked():
-            graph.output = mapped(output, leave)
+            notes = new_pass(own)
+        with forward_pass(notes):
+            with state.using(tensors), watched(model, own):
+                output = run(own)
+            with untracked():
+                graph.output = mapped(output, leave)
         return results
 
     with untracked():  # the tracer runs the model for real, and that may write to them
         copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in state.tensors]
     token = TAPE.set(tape)
     try:
-        with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
+        with same_random_numbers(state.batches):
             # With no table at all, it would leave `detach` out.
             module = refusing(
                 make_fx(forward, decomposition_table={}), *tape.stand_ins.values(), *copies

@@ -8,6 +8,7 @@ This is noted by storage, so it holds for further views, for `.data` and in infe
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from .table import UnsupportedOperation
@@ -25,23 +26,27 @@ _NOTES: WeakKeyDictionary[UntypedStorage, _Notes] = WeakKeyDictionary()
 _NOTHING = _Notes()
 
 
+def storage_of(x: Tensor) -> UntypedStorage:
+    return torch.func.debug_unwrap(x).untyped_storage()  # the wrappers of torch.func have none
+
+
 def notes_on(x: Tensor) -> _Notes:
-    return (_NOTES.get(x.untyped_storage()) if _NOTES else None) or _NOTHING
+    return (_NOTES.get(storage_of(x)) if _NOTES else None) or _NOTHING
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage()
+    return storage_of(a) is storage_of(b)
 
 
 def as_view_of(original: Tensor, result: Tensor) -> Tensor:
     if not shares_memory(original, result):
-        notes = _NOTES.setdefault(original.untyped_storage(), _Notes())
-        _NOTES[result.untyped_storage()] = _Notes(notes.writes, notes.seen)
+        notes = _NOTES.setdefault(storage_of(original), _Notes())
+        _NOTES[storage_of(result)] = _Notes(notes.writes, notes.seen)
     return result
 
 
 def note_cut(x: Tensor) -> None:
-    notes = _NOTES.setdefault(x.untyped_storage(), _Notes())
+    notes = _NOTES.setdefault(storage_of(x), _Notes())
     notes.is_cut, notes.is_table = True, notes.is_table or not hasattr(x, "axes")
 
 

@@ -13,11 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from .._core.records import leaves
 from . import torch_private
-from .alone import Call
 from .dispatch import untracked
 from .extent import find, substitute
 from .state import Attributes
-from .table import Func, name_of, named
+from .table import Call, Func, name_of, named
 from .tape import Untraceable
 
 _BYPASS_THE_TRACER = set(named("tolist numpy __array__ __dlpack__ register_hook retain_grad"))
@@ -26,7 +25,7 @@ _BYPASS_THE_TRACER.add(Tensor.data.__set__)  # type: ignore[attr-defined]
 
 @contextmanager
 def watched(model: nn.Module, call: Call) -> Iterator[None]:
-    """For a forward pass under the tracer. It undoes draws from Python and NumPy."""
+    """For a forward pass under the tracer."""
 
     def facts() -> dict[str, Any]:
         with untracked():
@@ -39,16 +38,12 @@ def watched(model: nn.Module, call: Call) -> Iterator[None]:
             ),
         }
 
-    before, python, numpy = facts(), random.getstate(), np.random.get_state()
-    try:
-        with _WatchFunctions(), _WatchKernels():
-            yield
-        for reason, fact in facts().items():
-            if fact != before[reason]:
-                raise Untraceable(reason)
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    before = facts()
+    with _WatchFunctions(), _WatchKernels():
+        yield
+    for reason, fact in facts().items():
+        if fact != before[reason]:
+            raise Untraceable(reason)
 
 
 class _WatchFunctions(TorchFunctionMode):

@@ -1,10 +1,8 @@
 """The module that `masked` returns: `Padded` in, `Ragged` inside, `Padded` out."""
 
 import difflib
-import json
-import traceback
+import inspect
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,11 +11,13 @@ from torch import nn
 from .._core.records import leaves
 from ..containers import Padded
 from . import torch_private
-from .alone import Call, Samples, intercepted, on_trial, run_alone
-from .boundary import enter, leave
+from .advice import describe, explained
+from .boundary import on_the_side_of
 from .compiling import Compiler
-from .dispatch import EscapeGuard, RouteSizes
-from .table import Func, UnsupportedOperation, refusing
+from .forward_pass import in_forward_pass
+from .running import Runner
+from .table import Call, UnsupportedOperation
+from .tensor import Ragged
 
 Alone = str | type[nn.Module]
 
@@ -52,7 +52,7 @@ def masked(
     for name, module in model.named_modules():
         if torch_private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedOperation(
-                f"{_describe(name, module)} is compiled or scripted, which hides its operations.\n"
+                f"{describe(name, module)} is compiled or scripted, which hides its operations.\n"
                 "Fix: pass the plain Python module, as masked(model, compile=True) or without."
             )
     wrapper = Masked(model)
@@ -97,69 +97,78 @@ class Masked(torch_private.Alias):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapped.state_dict(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if "_wrapped" not in vars(self) or name.startswith("__"):
+            return super().__getattr__(name)
+        value = getattr(self._wrapped, name)
+        if inspect.ismethod(value):
+            raise AttributeError(f"masked() wraps only forward. Call {name}() on the model itself")
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_own(name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._wrapped, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_own(name):
+            super().__delattr__(name)
+        else:
+            delattr(self._wrapped, name)
+
+    def _is_own(self, name: str) -> bool:
+        """Trainers also leave private marks on whatever module they are given."""
+        if "_wrapped" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+            return True
+        return name.startswith("_") and not hasattr(self._wrapped, name)
+
     @torch_private.never_compiled  # torch.compile can't follow sizes that live in Python objects
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if Padded not in map(type, leaves((args, kwargs))):
-            return self._wrapped(*args, **kwargs)
+        call = args, kwargs
+        values = leaves(call)
+        batches = [x for x in values if type(x) is Padded]
+        if not batches and (in_forward_pass() or any(isinstance(x, Ragged) for x in values)):
+            return self._wrapped(*args, **kwargs)  # it is part of a larger model that is masked
+        _check_call(values, batches)
+        runner = Runner(self._wrapped, self._alone, vars(self).setdefault("_trials", {}))
         if self._compiler:
-            return self._compiler(self._wrapped, (args, kwargs), self._run_all, self._uncompiled)
-        return self._uncompiled((args, kwargs))
+            output = self._compiler(runner, call, _run_or_explain)
+        else:
+            output = _run_or_explain(runner, call)
+        return on_the_side_of(batches, output)
 
-    def _uncompiled(self, call: Call) -> Any:
-        tracked = enter(call)
-        try:
-            return leave(refusing(self._run_all, tracked))
-        except UnsupportedOperation as error:
-            reason = f"Python code {error}" if str(error).startswith("needs") else error
-            place, fix = self._innermost_module(error), self._fix(*call)
-            raise UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}") from error
 
-    def _run_all(self, call: Call) -> Any:
-        modules = {name: self._wrapped.get_submodule(name) for name in self._alone}
-        with intercepted(modules, self._run_alone):
-            return self._run(call)
-
-    def _run(self, call: Call) -> Any:
-        with EscapeGuard(), RouteSizes():
-            return self._wrapped(*call[0], **call[1])
-
-    def _run_alone(self, name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._wrapped.get_submodule(name)
-        learned = vars(self).setdefault("_learned", {}).setdefault(name, {})
-        return run_alone(module, forward, learned, (args, kwargs))
-
-    def _fix(self, args: Any, kwargs: Any) -> str:
-        """One more pass, in which a module that is refused runs alone, or else its parent does."""
-        needed = list(self._alone)
-
-        def attempt(name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
-            finish = (lambda output: output) if name else leave
-            if name not in needed:
-                with suppress(UnsupportedOperation):
-                    return finish(refusing(forward, *args, **kwargs))
-            output = finish(self._run_alone(name, forward, *args, **kwargs))
-            needed[:] = [n for n in needed if name and not f"{n}.".startswith(f"{name}.")] + [name]
-            return output
-
-        try:
-            with on_trial(self._wrapped), intercepted(dict(self._wrapped.named_modules()), attempt):
-                self._run(enter((args, kwargs)))
-        except Exception as error:  # whatever it is, the first refusal is what matters
-            return (
-                "rewrite that step, or add a handler with collatekit.masking.handles. "
-                f"alone= doesn't help, since {error}."
+def _check_call(values: list[Any], batches: list[Padded]) -> None:
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise UnsupportedOperation(
+            "a trace or an export of masked(model) would hold this batch's sizes for good.\n"
+            "Fix: export the model itself, and run the export on one sample at a time."
+        )
+    for value in values:
+        if type(value) is not Padded and Padded in map(
+            type, leaves(getattr(value, "__dict__", {}))
+        ):
+            raise UnsupportedOperation(
+                f"masked(model) can't reach the Padded inside a {type(value).__name__}.\n"
+                "Fix: pass it as an argument of its own, or in a dict, a tuple or a dataclass."
             )
-        names = json.dumps(needed[0] if len(needed) == 1 else needed, ensure_ascii=False)
-        return f"masked(model, alone={names}) runs that part one sample at a time."
+    if not batches:
+        raise UnsupportedOperation(
+            "masked(model) got no Padded, so it can't tell the padding from the samples.\n"
+            "Fix: pass what Pad()(samples) or Collate() gives, and not its .data or a batch made "
+            "with plain=True. For a batch with no padding, call the model itself."
+        )
+    for batch in batches:
+        for index, sizes in enumerate(batch.sizes.tolist()):
+            if 0 in sizes:
+                raise UnsupportedOperation(
+                    f"sample {index} is empty.\nFix: leave it out of the batch."
+                )
 
-    def _innermost_module(self, error: Exception) -> str:
-        names = {id(module): name for name, module in self._wrapped.named_modules()}
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(frames[-1])]
-        owners = [owner.module if isinstance(owner, Samples) else owner for owner in owners]
-        module = next((owner for owner in owners if id(owner) in names), self._wrapped)
-        return _describe(names[id(module)], module)
 
-
-def _describe(name: str, module: object) -> str:
-    return f'module "{name}" ({type(module).__name__})' if name else type(module).__name__
+def _run_or_explain(runner: Runner, call: Call) -> Any:
+    try:
+        return runner.run(call)
+    except UnsupportedOperation as error:
+        raise explained(error, runner, call) from error

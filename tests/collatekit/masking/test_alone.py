@@ -3,13 +3,22 @@
 import copy
 import math
 import re
+import threading
 from ast import literal_eval
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from collatekit import Padded, UnsupportedOperation, masked
+from collatekit.masking.trials import on_trial
 
 from .helpers import Model, assert_exact_in_time, assert_same, pad_time, sequences
 
@@ -49,7 +58,10 @@ def test_only_the_named_module_sees_single_samples():
         return x
 
     seen, model = [], nn.Sequential(Model(note), Model(note))
-    masked(model, alone="1")(pad_time(sequences()))
+    wrapped = masked(model, alone="1")
+    wrapped(pad_time(sequences()))  # with its trials, which happen once
+    seen.clear()
+    wrapped(pad_time(sequences()))
     assert [count for _, count in seen] == [4, 1, 1, 1, 1]
     assert {kind for kind, _ in seen[1:]} == {torch.Tensor}
 
@@ -114,8 +126,186 @@ def test_a_plain_argument_is_split_if_it_has_a_row_for_each_sample():
     torch.testing.assert_close(rows.unbind(), [x + plain[i] for i, x in enumerate(samples)])
     table = masked(Model(lambda m, x, weight: x @ weight), alone="")(pad_time(samples), plain)
     torch.testing.assert_close(table.unbind(), [x @ plain for x in samples])
-    with pytest.raises(UnsupportedOperation, match="could be a table"):
-        masked(Model(lambda m, x, either: x + either.sum(0)), alone="")(pad_time(samples), plain)
+    either = masked(Model(lambda m, x, table: x + table.sum(0)), alone="")(pad_time(samples), plain)
+    torch.testing.assert_close(either.unbind(), [x + plain.sum(0) for x in samples])
+
+
+# As many samples as features, classes and queries, so that no size tells them apart.
+LENGTHS = [2, 5, 4]
+
+
+def rows_alone(model, samples, *plain):
+    """Each of `plain` has a value for each sample."""
+    return [model(x[None], *own) for x, *own in zip(samples, *plain, strict=True)]
+
+
+@pytest.mark.parametrize("alone", ["", "pool", None])
+@pytest.mark.parametrize("with_labels", [True, False])
+def test_a_bare_squeeze_does_not_give_the_diagonal(alone, with_labels):
+    pool = Model(lambda m, x: Loop()(x).mean(1).squeeze())
+    model = Model(lambda m, x, *labels: m.head(m.pool(x)), pool=pool, head=nn.Linear(3, 3))
+    samples = sequences(LENGTHS, 3)
+    batch = pad_time(samples), *[torch.arange(3)] * with_labels
+    together = masked(model, alone=advised(model, *batch) if alone is None else alone)(*batch)
+    assert_same(model, list(together), rows_alone(model, samples))
+
+
+@pytest.mark.parametrize("with_labels", [True, False])
+def test_an_output_with_no_batch_dim_is_stacked_or_refused(with_labels):
+    pool = Model(lambda m, x: x[0].mean(0))
+    model = Model(lambda m, x, *labels: m.head(m.pool(x)), pool=pool, head=nn.Linear(3, 3))
+    samples = sequences(LENGTHS, 3)
+    batch = pad_time(samples), *[torch.arange(3)] * with_labels
+    with pytest.raises(UnsupportedOperation, match=r'no batch dim.*\n.*alone=""'):
+        masked(model, alone="pool")(*batch)
+    assert_same(model, list(masked(model, alone="")(*batch)), rows_alone(model, samples))
+
+
+def by_zip(m, x, lengths):
+    return torch.stack([m.rnn(row[:n])[0].mean(0) for row, n in zip(x, lengths)])  # noqa: B905
+
+
+def by_own_mask(m, x, lengths):
+    is_padding = torch.arange(int(max(lengths))) >= torch.as_tensor(lengths)[:, None]
+    return m.attention(x, x, x, key_padding_mask=is_padding)[0][:, 0]
+
+
+def by_packing(m, x, lengths):
+    packed = pack_padded_sequence(x, torch.as_tensor(lengths), True, enforce_sorted=False)
+    return pad_packed_sequence(m.rnn(packed)[0], batch_first=True)[0].sum(1)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
+@pytest.mark.parametrize("forward", [by_zip, by_own_mask, by_packing])
+@pytest.mark.parametrize("lengths", [(2, 5, 4), (5, 2, 4)])
+def test_each_sample_gets_its_own_length(forward, kind, lengths):
+    attention = nn.MultiheadAttention(3, 1, batch_first=True)
+    model = Model(forward, attention=attention, rnn=nn.GRU(3, 3))
+    samples, same = sequences(lengths, 3), sequences((3, 3, 3), 3)
+    wrapped = masked(model, alone=advised(model, pad_time(samples), kind(lengths)))
+    wrapped(pad_time(same), kind([3, 3, 3]))  # from which nothing can be learned
+    expected = rows_alone(model, samples, [kind([n]) for n in lengths])
+    assert_same(model, list(wrapped(pad_time(samples), kind(lengths))), [x[0] for x in expected])
+
+
+def test_a_list_of_targets_is_dealt_out_and_a_pair_of_sizes_is_not():
+    def forward(m, x, targets, size, count):
+        boxes = torch.stack([target["boxes"].sum() for target in targets])
+        return F.interpolate(x[:, None], size).reshape(count, -1) * boxes[:, None]
+
+    model, samples = Model(forward), sequences((2, 5))
+    targets = [{"boxes": torch.rand(n, 2).double()} for n in (2, 3)]
+    together = masked(model, alone="")(pad_time(samples), targets, (3, 5), 2)
+    expected = [model(x[None], [own], (3, 5), 1) for x, own in zip(samples, targets, strict=True)]
+    torch.testing.assert_close(together, torch.cat(expected))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_learned_queries_are_not_dealt_out(training):
+    read = Model(lambda m, x, queries: (queries @ Loop()(x).mT).softmax(-1) @ x)
+    model = Model(
+        lambda m, x: m.read(x, m.queries.weight * 2), read=read, queries=nn.Embedding(3, 3)
+    )
+    assert_exact_in_time(model.train(training), sequences(LENGTHS, 3), alone="read")
+
+
+def test_a_plain_argument_that_no_trial_can_place_is_refused():
+    model = Model(lambda m, x, queries: (queries @ x[0].T).softmax(-1) @ x[0])
+    with pytest.raises(UnsupportedOperation, match=r"\(a tensor of \[3, 3\]\) could be a table"):
+        masked(model, alone="")(pad_time(sequences(LENGTHS, 3)), torch.randn(3, 3).double())
+
+
+def hidden_state(m, x):
+    output, m.state = m.rnn(x, m.state)
+    return output
+
+
+def first_seen(m, x):
+    m.state = x.mean(1, keepdim=True) if m.state is None else m.state
+    return x - m.state
+
+
+def in_a_buffer(m, x):
+    return x + m.buffer.add_(x.detach().mean())
+
+
+def in_an_object(m, x):
+    m.box.calls += 1
+    return x * m.box.calls
+
+
+def in_a_list(m, x):
+    m.past.append(float(x.detach().sum()))
+    return x + sum(m.past)
+
+
+@pytest.mark.parametrize(
+    "forward", [hidden_state, first_seen, in_a_buffer, in_an_object, in_a_list]
+)
+def test_state_that_would_flow_from_sample_to_sample_is_refused(forward):
+    kept = {"state": None, "buffer": nn.Buffer(torch.zeros(())), "past": []}
+    model = Model(forward, rnn=nn.GRU(3, 3, batch_first=True), box=SimpleNamespace(calls=0), **kept)
+    with pytest.raises(UnsupportedOperation, match="keeps state"):
+        masked(model, alone="")(pad_time(sequences(LENGTHS, 3)))
+    assert (model.state, model.buffer, model.past) == (None, 0, [])
+
+
+def test_what_a_module_keeps_may_stay_unread_but_is_refused_if_its_parent_reads_it():
+    def keep(m, x):
+        m.mean = x.mean(1, keepdim=True)
+        return F.dropout(x, 0.5, m.training)
+
+    unread = Model(lambda m, x: m.keep(m.linear(x)), keep=Model(keep), linear=nn.Linear(3, 3))
+    masked(unread, alone="keep")(pad_time(sequences(LENGTHS, 3)))  # dropout is no state
+    assert_exact_in_time(unread.eval(), sequences(LENGTHS, 3), alone="keep")
+    read = Model(lambda m, x: m.keep(x) - m.keep.mean, keep=Model(keep))
+    with pytest.raises(UnsupportedOperation, match=r'keeps state.*\n.*alone=""'):
+        masked(read, alone="keep")(pad_time(sequences(LENGTHS, 3)))
+
+
+def test_the_whole_model_is_advised_where_its_parts_cannot_run_alone():
+    def forward(m, x):
+        cache = SimpleNamespace()
+        return m.loop(x, cache) * m.loop(x, cache).shape[0]
+
+    model = Model(forward, loop=Model(lambda m, x, cache: Loop()(x)))
+    assert advised(model, pad_time(sequences())) == ""
+
+
+def test_the_advice_holds_for_batches_in_which_other_modules_of_the_class_are_refused():
+    class Even(nn.Module):
+        def forward(self, x):
+            return x[:, ::2] if x.shape[1] % 2 == 0 else x[:, 1::2]
+
+    model = nn.Sequential(nn.Linear(4, 4), Even(), Even()).double()
+    alone = advised(model, pad_time(sequences((4, 5))))  # both are 2 long at the second
+    assert_exact_in_time(model, sequences((4, 7)), alone=alone)
+
+
+def test_threads_get_their_own_results_and_leave_the_model_as_it_was():
+    def meet(m, x):
+        if is_real[0] and x.shape[1] == 2:
+            both_inside.wait(60)
+        return Loop()(x)
+
+    model, both_inside, is_real = Model(meet), threading.Barrier(2), [False]
+    wrapped, batches = masked(model, alone=""), [sequences((2, n)) for n in (3, 4)]
+    wrapped(pad_time(batches[0]))
+    is_real[0] = True
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda samples: wrapped(pad_time(samples)).unbind(), batches))
+    assert "forward" not in vars(model)
+    torch.testing.assert_close(outputs, [[Loop()(x[None])[0] for x in own] for own in batches])
+
+
+def test_a_trial_leaves_the_generator_of_the_batchs_device_as_it_was(monkeypatch):
+    forked = []
+    fork = lambda devices, device_type: forked.append((devices, device_type)) or nullcontext()  # noqa: E731
+    monkeypatch.setattr(torch.random, "fork_rng", fork)
+    with FakeTensorMode():
+        x = torch.empty(2, device="cuda:1")
+    with on_trial(nn.Identity(), ((x,), {})):
+        assert ([torch.device("cuda:1")], "cuda") in forked
 
 
 def test_an_object_that_the_samples_would_share_is_refused():

@@ -7,6 +7,8 @@ import pickle
 import random
 import shutil
 import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from collatekit import Pad, Padded, UnsupportedOperation, masked
-from collatekit.masking import compiling
+from collatekit.masking import compiling, tape
 
 from .helpers import NETS, Encoder, Model, Net, images, pad, sequences, tokens, unsettle
 from .test_models import small_net
@@ -150,6 +152,88 @@ def test_it_follows_changes_to_the_model():
         torch.testing.assert_close(step(compiled, batch), expected)
 
 
+TEMPERATURE = 1.0
+SETTINGS = {"scales": [1.0], "table": np.ones(1)}
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+def test_it_follows_changes_to_all_that_the_model_reads(monkeypatch):
+    def times_a_global(x):
+        return x * TEMPERATURE * SETTINGS["scales"][0] * float(SETTINGS["table"][0])
+
+    class Scaled(nn.Module):
+        gain = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.config = SimpleNamespace(temperature=1.0, inner=Slotted(), unread=[0])
+
+        def forward(self, x):
+            x = x * self.config.temperature * self.config.inner.scale * self.gain * enclosed
+            return times_a_global(teacher(x)) * getattr(self.config, "la" + "te".lower(), 1)
+
+    def enclose():
+        nonlocal enclosed
+        enclosed = 2.0
+
+    model, enclosed, teacher, [batch] = Scaled(), 1.0, nn.LeakyReLU(), batches(1)
+    backend = Backend()
+    compiled = masked(model, compile={"backend": backend})
+    changes = [
+        lambda: None,
+        lambda: setattr(model.config, "temperature", 0.5),
+        lambda: setattr(model.config.inner, "scale", 3.0),
+        lambda: setattr(model.config, "late", 5),
+        lambda: setattr(model.config, "late", 6),
+        lambda: setattr(Scaled, "gain", 7.0),
+        lambda: setattr(teacher, "negative_slope", 0.5),
+        lambda: monkeypatch.setitem(globals(), "TEMPERATURE", 0.25),
+        lambda: SETTINGS["scales"].insert(0, 1.5),
+        lambda: SETTINGS["table"].fill(0.75),
+        enclose,
+    ]
+    for change in changes:
+        change()
+        torch.testing.assert_close(compiled(batch).unbind(), [model(x) for x in batch.unbind()])
+    model.config.unread.append(1)
+    model.config.temperature = 1 / 2
+    compiled(batch)
+    assert backend.graphs == len(changes)
+
+
+def test_a_model_that_changes_its_config_as_it_runs_is_not_compiled():
+    def forward(self, x):
+        self.config.calls += 1
+        return x * self.config.calls
+
+    model, [batch] = Model(forward, config=SimpleNamespace(calls=0)), batches(1, value=0)
+    compiled = masked(model, compile=TRACED)
+    with pytest.warns(UserWarning, match="it changes calls as it runs"):
+        compiled(batch)
+    torch.testing.assert_close(compiled(batch).data, batch.data * model.config.calls)
+
+
+def test_a_graph_has_no_float64_on_a_device_that_lacks_it(monkeypatch):
+    def forward(x):
+        x = F.interpolate(F.avg_pool2d(x, 3, 2, 1), scale_factor=2, mode="bilinear")
+        return x / x.shape[2] ** 0.5
+
+    def backend(graph, inputs):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        dtypes.update(value.dtype for value in values if isinstance(value, torch.Tensor))
+        return graph
+
+    monkeypatch.setattr(tape, "DEVICES_WITHOUT_FLOAT64", {"cpu"})
+    dtypes, data = set(), [batch.to(torch.float32) for batch in batches()]
+    assert_as_uncompiled(Net(forward), data, {"backend": backend}, tolerance=1e-4)
+    assert torch.float32 in dtypes
+    assert torch.float64 not in dtypes
+
+
 def test_a_copy_and_a_pickle_have_their_own_weights_and_compile_again():
     model, [batch] = masked(small_net().eval(), compile=TRACED), batches(1)
     before = model(batch)
@@ -248,7 +332,7 @@ def with_hook():
 
 
 UNTRACEABLE = {
-    "reads a tensor's values": lambda: Net(lambda x: x * x.mean().item()),
+    "reads a tensor's values": lambda: Net(lambda x: x * x.mean((0, 1, 2, 3)).item()),
     "tolist": lambda: Net(lambda x: x * x.mean((1, 2, 3)).tolist()[0]),
     "aten.index.Tensor": lambda: Net(lambda x: x[x > 0].mean()),
     "pad runs one sample at a time": lambda: Net(nn.ReflectionPad2d(1)),

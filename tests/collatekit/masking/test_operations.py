@@ -279,7 +279,7 @@ def test_a_gradient_hook_averages_over_real_pixels():
 
 
 ACROSS_THE_BATCH = {
-    "norm of all": lambda p: p / p.norm(),
+    "norm over named dims": lambda p: p / p.norm(dim=(0, 1)),
     "batch size": lambda p: p / p.shape[0],
     "a bare squeeze": lambda p: p[:, :1].squeeze(),
     "pairs": lambda p: p @ p.T,

@@ -1,5 +1,6 @@
 """Models of text, features and audio, written with no mask anywhere."""
 
+import functools
 import math
 
 import pytest
@@ -117,6 +118,19 @@ STEPS = {
         (x[:, None] - x[:, :, None] - 1).norm(dim=3).amin(2)
         + x.diff(dim=1, prepend=x[:, :1]).sum(2)
     ),
+    "noise as a VAE draws it": lambda m, x: (
+        x.mean(1) + torch.DoubleTensor(x.mean(1).size()).fill_(2)
+    ),
+    "noise from new": lambda m, x: x + x.new(x.size()).fill_(2) + x.new(x.size(0), 1, 4).zero_(),
+    "a pooled shape with a length added": lambda m, x: (
+        x.new_ones(x.mean(1).shape + x.shape[1:2]) * x.mT
+    ),
+    "reshaped in place": lambda m, x: x * x.mean(1).unsqueeze_(1).unsqueeze_(0).squeeze_(0),
+    "transposed in place": lambda m, x: (x + 1).transpose_(1, 2).mean(2) + x.sum(1).t_().t(),
+    "last step, unsqueezed in place": lambda m, x: x[:, -1].unsqueeze_(1) + x,
+    "a table that is as long as the batch": lambda m, x: x / torch.ones(2, x.size(1)).sum(),
+    "own count": lambda m, x: x.sum((1, 2))[:, None] / (x.numel() / x.size(0)),
+    "own count, by len": lambda m, x: x.sum((1, 2))[:, None] / (x.numel() // len(x)),
     "gather": lambda m, x: x.gather(1, x.argsort(1)[:, :1]),
     "time-major zeros": lambda m, x: (
         x + x.new_ones(x.size(1), x.size(0), 4).cumsum(0).transpose(0, 1)
@@ -186,6 +200,11 @@ LOSSES = {
     "soft": lambda x, y: F.cross_entropy(x.mT, F.one_hot(y, 4).double().mT),
     "by hand": lambda x, y: -x.log_softmax(2).gather(2, y[..., None]).mean(),
     "by count": lambda x, y: x.square().sum() / x.numel() + x.sum() / (x.size(0) * x.size(1)),
+    "by a quotient": lambda x, y: x.sum() / (x.numel() / x.size(2)),
+    "by a reciprocal": lambda x, y: x.sum() * (1 / x.numel()),
+    "by merged rows": lambda x, y: x.sum((0, 1)).sum() / (2 * x.flatten(0, 1).shape[0]),
+    "by a mask's count": lambda x, y: (x[..., 0] * (y > 0)).sum() / (y > 0).sum().item(),
+    "weighted sum": lambda x, y: 0.3 * x.mean() + x.std().log() * x.abs().max(),
     "chosen tokens": lambda x, y: F.cross_entropy(x[y != 1], y[y != 1]),
     "squared": lambda x, y: F.mse_loss(x[..., 0], y.double()),
     "binary": lambda x, y: F.binary_cross_entropy(x[..., 0].sigmoid(), (y > 1).double()),
@@ -220,11 +239,6 @@ def test_a_loss_per_sample_is_averaged_over_the_batch(loss):
     model, samples, labels = Model(loss, head=nn.Linear(4, 4)), sequences(), tokens((2, 1, 3, 2))
     each = torch.stack([model(x[None], y[None]) for x, y in zip(samples, labels, strict=True)])
     assert_same(model, [masked(model)(pad_time(samples), pad_time(labels))], [each.mean()])
-
-
-def test_a_loss_that_divides_by_each_samples_size_is_refused():
-    with pytest.raises(UnsupportedOperation, match="varies by sample"):
-        masked(Model(lambda m, x: x.sum() / x.size(1)))(pad_time(sequences()))
 
 
 def test_an_rnn_that_runs_along_the_batch_is_refused():
@@ -285,3 +299,52 @@ def test_a_shape_is_a_key_where_the_samples_agree():
     samples = sequences((3, 3))
     model = Model(lambda _, x: x * {(2, 3, 4): 5}[x.shape] * {3: 2}[x.shape[1]])
     torch.testing.assert_close(masked(model)(pad_time(samples)).data, torch.stack(samples) * 10)
+
+
+def test_a_cache_by_size_serves_any_batch_size_and_plain_calls():
+    @functools.lru_cache
+    def table(length, width):
+        return torch.arange(length)[:, None] * torch.ones(width)
+
+    model = Model(lambda m, x: x + table(x.size(1), x.size(2)))
+    for lengths in [(3, 3), (3, 3, 3), (3,), (3, 3)]:
+        samples = sequences(lengths)
+        together = masked(model)(pad_time(samples))
+        assert type(model(samples[0][None])) is torch.Tensor
+        torch.testing.assert_close(together.data, torch.stack(samples) + torch.arange(3)[:, None])
+
+
+def test_torch_func_takes_gradients_through_the_last_step():
+    model, samples = Model(lambda m, x: m.head(x)[:, -1], head=nn.Linear(4, 4)), sequences()
+    wrapped, batch = masked(model), pad_time(samples)
+    gradients = torch.func.grad(
+        lambda weights: torch.func.functional_call(wrapped, weights, (batch,)).sin().sum()
+    )(dict(model.named_parameters()))
+    sum(model(x[None]).sin().sum() for x in samples).backward()
+    torch.testing.assert_close(gradients, {name: p.grad for name, p in model.named_parameters()})
+
+
+PAST_THE_END = {
+    "gather": lambda x, at: x.gather(1, at[:, None, None]),
+    "answer": lambda x, at: F.cross_entropy(x[..., 0], at, reduction="none"),
+    "ctc": lambda x, at: F.ctc_loss(x.transpose(0, 1), at[:, None] % 3 + 1, at, at * 0 + 1),
+}
+
+
+@pytest.mark.parametrize("name", PAST_THE_END)
+def test_reading_past_a_short_samples_end_is_an_error_as_it_is_alone(name):
+    model, samples = Model(lambda m, *inputs: PAST_THE_END[name](*inputs)), sequences((5, 2))
+    with pytest.raises((RuntimeError, IndexError)):
+        model(samples[1][None], torch.tensor([3]))
+    with pytest.raises(UnsupportedOperation, match="past the end of a sample"):
+        masked(model)(pad_time(samples), torch.tensor([3, 3]))
+
+
+@pytest.mark.filterwarnings("error:masked")
+def test_a_graph_cannot_read_past_a_samples_end_either():
+    model = masked(
+        Model(lambda m, *inputs: PAST_THE_END["gather"](*inputs)), compile={"disable": True}
+    )
+    model(pad_time(sequences((5, 2))), torch.tensor([0, 0]))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        model(pad_time(sequences((5, 2))), torch.tensor([3, 3]))

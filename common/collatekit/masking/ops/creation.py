@@ -10,9 +10,10 @@ from torch import Tensor
 from ..axes import Axis, Part, axis_of, has_batch, width_of
 from ..dispatch import apply
 from ..extent import BatchSize, Extent, find, for_all, substitute
+from ..forward_pass import current_pass
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tensor import axes_of, harmless, shape_of, tag
-from .layout import listed, reshape
+from .layout import listed, listed_sizes, reshape
 
 
 def _axis(size: Any) -> Axis:
@@ -25,9 +26,10 @@ def _width(size: Any) -> int:
 
 
 def _with_batch(axes: list[Axis], widths: Sequence[int]) -> list[Axis]:
-    """`len(x)` is a bare int, so a first dim that is as long as the batch is taken for it."""
+    """`len(x)` is a bare int. After it, a first dim as long as the batch is taken for the batch."""
     counts = {len(part.sizes) for axis in axes for part in axis if part.sizes}
-    if counts and not has_batch(*axes) and not axes[0] and counts == {widths[0]}:
+    fits = counts and not has_batch(*axes) and not axes[0] and counts == {widths[0]}
+    if fits and (widths[0] == 1 or current_pass().may_know_batch_size):
         return [(Part(widths[0], is_batch=True),), *axes[1:]]
     if sum(map(has_batch, axes)) > 1:
         raise UnsupportedOperation("would have the batch in two dims")
@@ -51,6 +53,14 @@ def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
     return harmless(result, 0) if "full" in name_of(func) else result
 
 
+@rule("new", several=True)
+def new(func: Func, input: Tensor, *arguments: Any) -> Tensor:
+    """The old form of `new_empty`. Given a list, it is `new_tensor`."""
+    if not arguments or not all(isinstance(size, int | torch.Size) for size in arguments):
+        raise UnsupportedOperation("is given values, and not sizes")
+    return create(Tensor.new_empty, input, *arguments)
+
+
 @rule("new_tensor")
 def new_tensor(func: Func, input: Tensor, data: Any, **options: Any) -> Tensor:
     return apply(torch.tensor, data, **{"dtype": input.dtype, "device": input.device} | options)
@@ -69,7 +79,7 @@ def arange(func: Func, *numbers: Any, **options: Any) -> Tensor:
 
 @rule("expand broadcast_to")
 def expand(func: Func, input: Tensor, *arguments: Any, size: Any = None) -> Tensor:
-    sizes = listed(arguments or [size])
+    sizes = listed_sizes(arguments or [size])
     added = len(sizes) - input.dim()
     shape, axes = [1] * added + [*shape_of(input)], [()] * added + [*axes_of(input)]
     for dim, (old, new) in enumerate(zip(shape, sizes, strict=True)):

@@ -23,7 +23,18 @@ from ..extent import Extent, each, find, for_all
 from ..lining import broadcast, from_right, line_up
 from ..samples import call_each, join, with_batch
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import Apart, axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
+from ..tensor import (
+    Apart,
+    axes_of,
+    checked_positions,
+    dims_of,
+    filled,
+    harmless,
+    in_order,
+    shape_of,
+    tag,
+    take,
+)
 from ..views import as_view_of, note_cut, shares_memory
 from .pointwise import pointwise
 
@@ -195,7 +206,9 @@ def gather(func: Func, input: Tensor, dim: int, index: Tensor) -> Tensor:
     axes = [found[label] for label in labels]
     if any(axes[d] and index.shape[d] == 1 < x.shape[d] for d in range(x.dim()) if d != dim):
         raise UnsupportedOperation("has an index for only some of the rows")
-    return tag(func(x, dim, harmless(index, 0)), axes)
+    index = harmless(tag(index.view_as(index), axes), 0)
+    index = checked_positions(index, shape_of(x)[dim], x.shape[dim])
+    return tag(func(x, dim, index), axes)
 
 
 @rule(F.embedding)

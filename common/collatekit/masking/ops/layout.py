@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..axes import Part, axis_of, has_batch, is_ragged
 from ..dispatch import apply
+from ..forward_pass import current_pass
 from ..reshaping import reshaped
 from ..samples import join, own_size, sample_count, samples_of
 from ..table import Func, UnsupportedOperation, rule
@@ -20,27 +21,34 @@ def listed(arguments: Sequence[Any]) -> list[Any]:
     return list(arguments[0] if isinstance(arguments[0], tuple | list) else arguments)
 
 
+def listed_sizes(arguments: Sequence[Any]) -> list[Any]:
+    """`listed`, with the sizes tracked again that a cache has handed back as plain ints."""
+    cached = current_pass().cached_sizes
+    return [cached.get(size, size) if type(size) is int else size for size in listed(arguments)]
+
+
 @rule("permute transpose swapaxes swapdims movedim moveaxis mT T t")
+@rule("transpose_ swapaxes_ swapdims_ t_")
 def permute(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Each dim's size is its own number, so the result's shape tells where the dims went.
     order = func(torch.empty(tuple(range(input.dim())), device="cpu"), *args, **kwargs).shape
     return tag(func(input, *args, **kwargs), [axes_of(input)[dim] for dim in order])
 
 
-@rule("unsqueeze")
+@rule("unsqueeze unsqueeze_")
 def unsqueeze(func: Func, input: Tensor, dim: int) -> Tensor:
     result, axes = func(input, dim), list(axes_of(input))
     axes.insert(dim % result.dim(), ())
     return tag(result, axes)
 
 
-@rule("squeeze")
+@rule("squeeze squeeze_")
 def squeeze(func: Func, input: Tensor, dim: Any = None) -> Tensor:
     axes, shape = axes_of(input), shape_of(input)
     if dim is None and is_ragged(*axes):
         dim = [d for d, axis in enumerate(axes) if not has_batch(axis)]
     gone = [d for d in dims_of(input, range(len(axes)) if dim is None else dim) if shape[d] == 1]
-    return tag(input.squeeze(gone), [axis for d, axis in enumerate(axes) if d not in gone])
+    return tag(func(input, gone), [axis for d, axis in enumerate(axes) if d not in gone])
 
 
 @rule("view_as_real view_as_complex")
@@ -68,7 +76,7 @@ def reshape_as(func: Func, input: Tensor, other: Tensor) -> Tensor:
 
 @rule("view reshape")
 def reshape(func: Func, input: Tensor, *arguments: Any, shape: Any = None) -> Tensor:
-    sizes, before = listed(arguments or [shape]), axes_of(input)
+    sizes, before = listed_sizes(arguments or [shape]), axes_of(input)
     if sizes and isinstance(sizes[0], torch.dtype):
         raise UnsupportedOperation("reinterprets the bytes")
     wanted = tuple(axis_of(size) or (Part(int(size)),) for size in sizes)  # an Extent is no key

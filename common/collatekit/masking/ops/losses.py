@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..axes import has_batch, is_padded, is_ragged, real_mask
+from ..axes import has_batch, is_padded, is_ragged, real_mask, size_of
 from ..dispatch import apply
 from ..extent import Extent
 from ..lining import broadcast, line_up
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import axes_of, filled, harmless, tag, without
+from ..tensor import axes_of, checked_positions, filled, harmless, shape_of, tag, without
 from .along import for_softmax
 
 
@@ -63,6 +63,11 @@ def by_class(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tenso
     if is_soft:
         return _reduced(tag(func(input, target, reduction="none", **options), axes), reduction)
     target = filled(tag(target.view_as(target), axes), options["ignore_index"])
+    if is_padded(found["classes"]):
+        is_ignored = target == options["ignore_index"]
+        counted = tag(target.masked_fill(is_ignored, 0), axes)
+        counted = checked_positions(counted, size_of(found["classes"]), input.shape[1])
+        target = target.where(is_ignored, counted)
     result = func(input, target, reduction=reduction, **options)
     return tag(result, axes) if reduction == "none" else result
 
@@ -72,9 +77,13 @@ def ctc(func: Func, log_probs: Tensor, targets: Tensor, *lengths: Tensor, **opti
     """It reads no further than the lengths, which the model works out from its shapes."""
     if not all(isinstance(n, Tensor) for n in lengths) or log_probs.dim() != 3:
         raise UnsupportedOperation("needs a batch dim, and its lengths as tensors")
-    labels = [("time", "rows", "classes"), ("rows",), ("rows",)]
-    [x, *own], found = line_up([log_probs, *lengths], labels)
+    names = [("time", "rows", "classes"), ("rows",), ("rows",)]
+    [x, *own], found = line_up([log_probs, *lengths], names)
     if not has_batch(found["rows"]) or (is_ragged(*axes_of(targets)) and targets.dim() != 2):
         raise UnsupportedOperation("needs the batch in dim 1, and a row of targets for each sample")
-    result = func(x, targets, *own, **options)
+    frames, labels = (tag(n.view_as(n), [found["rows"]]) for n in own)
+    frames = checked_positions(frames, shape_of(x)[0] + 1, len(x) + 1)
+    if targets.dim() == 2:
+        labels = checked_positions(labels, shape_of(targets)[1] + 1, targets.shape[1] + 1)
+    result = func(x, targets, frames, labels, **options)
     return tag(result, [found["rows"]] * result.dim())

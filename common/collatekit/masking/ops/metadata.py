@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..axes import is_ragged
+from ..axes import has_batch, is_ragged
 from ..dispatch import untracked
 from ..extent import substitute
+from ..forward_pass import current_pass
 from ..table import QUESTIONS, UNGUARDED, Func, rule
 from ..tensor import Apart, Ragged, axes_of, harmless, shape_of, tag
 
@@ -24,11 +25,17 @@ def same_for_every_sample(func: Func, *args: Any, **kwargs: Any) -> Any:
 
 @rule("shape size")
 def size(func: Func, input: Tensor, dim: int | None = None) -> Any:
-    return shape_of(input) if dim is None else shape_of(input)[dim]
+    shape = shape_of(input)
+    if dim is not None:
+        return shape[dim]
+    # Only a real Size is a shape to torch.FloatTensor(), which takes any other tuple for data.
+    return shape if is_ragged(*axes_of(input)) else torch.Size(shape)
 
 
 @rule("__len__")
 def length(func: Func, input: Tensor) -> int:
+    if has_batch(*axes_of(input)[:1]):
+        current_pass().may_know_batch_size = True
     return int(shape_of(input)[0]) if input.dim() else func(input)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._core.devices import send
-from ..axes import Axes, batch_total, has_batch, is_padded, is_ragged, per_sample, real_mask
+from ..axes import Axes, has_batch, is_padded, is_ragged, per_sample, real_mask
+from ..counts import in_the_batch, is_for_the_batch
 from ..extent import Extent, substitute
 from ..lining import broadcast
 from ..samples import call_each, join
@@ -96,8 +97,8 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
 
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
     """A size used as a number, as in `x.sum((2, 3)) / (h * w)`, becomes one number per sample."""
-    if number.counts_batch:  # as in loss.sum() / loss.numel(): the real positions of all samples
-        own = batch_total(number)
+    if is_for_the_batch(number, meets_samples=has_batch(*axes)):
+        own = in_the_batch(number)
     elif number.uniform or func not in _TAKE_TENSORS:
         own = number.single()
     else:

@@ -14,6 +14,7 @@ from ..axes import Axis, Part, axis_of, has_batch, is_padded, per_sample, positi
 from ..extent import Extent, each, find, for_all, varies
 from ..samples import with_leading_batch
 from ..table import Func, name_of, rule
+from ..tape import widest_float
 from ..tensor import axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
 from .along import along
 from .reductions import reduction
@@ -119,7 +120,8 @@ def _nearest(x: Tensor, dim: int, n: Any, m: Any) -> Tensor:
 def _linear(x: Tensor, dim: int, n: Any, m: Any, corners: bool) -> Tensor:
     axis, steps = _steps(x, dim, m)
     scale = per_sample((n - 1) / each(max, m - 1, 1) if corners else n / m, axes_of(x))
-    places = scale * steps.double() if corners else scale * (steps.double() + 0.5) - 0.5
+    steps = steps.to(widest_float())
+    places = scale * steps if corners else scale * (steps + 0.5) - 0.5
     last = per_sample(n - 1, axes_of(x))
     places = places.clamp(min=0).clamp(max=last)
     low, high = (take(x, dim, p.long(), axis) for p in (places, (places + 1).clamp(max=last)))

@@ -11,7 +11,7 @@ from ..._core.devices import send
 from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, replaced
 from ..extent import Extent, each, for_all
 from ..table import Func, UnsupportedOperation, name_of, rule
-from ..tape import is_tracing
+from ..tape import is_tracing, widest_float
 from ..tensor import axes_of, cleared, dims_of, filled, in_order, shape_of, tag, zeroed
 from ..views import note_cut
 from .layout import flatten
@@ -122,7 +122,7 @@ def average_pool(
             ((start + kernel).clamp(max=size + pad * count_include_pad) - first).clamp(min=1)
             for size in (x.shape[dim], per_sample(shape_of(input)[dim], axes))
         )
-        pooled = pooled * send(padded.double() / real, x.device, pooled.dtype)
+        pooled = pooled * send(padded.to(widest_float()) / real, x.device, pooled.dtype)
     return tag(pooled, axes)
 
 

@@ -1,0 +1,92 @@
+"""What a refusal says: the module that it arose in, and an `alone=` that has been tried."""
+
+import json
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from .boundary import enter, leave, new_pass
+from .forward_pass import forward_pass
+from .intercepting import intercepted
+from .running import Runner
+from .split_call import SplitCall
+from .table import Call, Func, UnsupportedOperation, refusing
+from .trials import copied_arguments, on_trial
+
+
+def explained(error: UnsupportedOperation, runner: Runner, call: Call) -> UnsupportedOperation:
+    reason = f"Python code {error}" if str(error).startswith("needs") else error
+    place = _innermost_module(runner.model, error)
+    return UnsupportedOperation(f"in {place}: {reason}.\nFix: {_fix(runner, call)}")
+
+
+def describe(name: str, module: object) -> str:
+    return f'module "{name}" ({type(module).__name__})' if name else type(module).__name__
+
+
+def _innermost_module(model: nn.Module, error: Exception) -> str:
+    names = {id(module): name for name, module in model.named_modules()}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    scopes = [frame.f_locals for frame, _ in traceback.walk_stack(frames[-1])]
+    owners = [scope.get("self", scope.get("split")) for scope in scopes]
+    owners = [owner.module if isinstance(owner, SplitCall) else owner for owner in owners]
+    module = next((owner for owner in owners if id(owner) in names), model)
+    return describe(names[id(module)], module)
+
+
+def _fix(runner: Runner, call: Call) -> str:
+    choices = [("",)]
+    with suppress(Exception):  # whatever it is, the whole model may still run alone
+        needed = _refused_modules(runner, call)
+        choices = [_with_their_like(runner.model, needed), needed, *choices]
+    for names in dict.fromkeys(choices):
+        try:
+            with on_trial(runner.model, call):
+                Runner(runner.model, names).run(copied_arguments(call))
+        except Exception as error:
+            failure = str(error)
+        else:
+            alone = json.dumps(names[0] if len(names) == 1 else names, ensure_ascii=False)
+            return f"masked(model, alone={alone}) runs that part one sample at a time."
+    return (
+        "rewrite that step, or add a handler with collatekit.masking.handles. "
+        f"alone= doesn't help, since {failure}."
+    )
+
+
+def _refused_modules(runner: Runner, call: Call) -> tuple[str, ...]:
+    """One more pass, in which a module that is refused runs alone, or else its parent does."""
+    needed = list(runner.alone)
+
+    def attempt(name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
+        if name not in needed:
+            with suppress(UnsupportedOperation):
+                return refusing(forward, *args, **kwargs)
+        output = runner.run_module_alone(name, forward, *args, **kwargs)
+        needed.append(name)
+        return output
+
+    model, tracked = runner.model, enter(copied_arguments(call))
+    modules = dict(model.named_modules())
+    with on_trial(model, call), forward_pass(new_pass(tracked)), intercepted(modules, attempt):
+        leave(runner.forward(tracked))
+    return _outermost(needed)
+
+
+def _with_their_like(model: nn.Module, needed: tuple[str, ...]) -> tuple[str, ...]:
+    """Also the other modules of their classes, which only this batch's sizes may have spared."""
+    kinds = {type(model.get_submodule(name)) for name in needed} - {nn.Sequential}
+    alike = [name for name, module in model.named_modules() if type(module) in kinds]
+    alike = [name for name in alike if not any(_is_inside(inner, name) for inner in needed)]
+    names = _outermost([*needed, *alike])
+    return tuple(name for name, _ in model.named_modules(remove_duplicate=False) if name in names)
+
+
+def _outermost(names: list[str]) -> tuple[str, ...]:
+    return tuple(n for n in dict.fromkeys(names) if not any(_is_inside(n, m) for m in names))
+
+
+def _is_inside(inner: str, outer: str) -> bool:
+    return inner != outer and (outer == "" or inner.startswith(f"{outer}."))

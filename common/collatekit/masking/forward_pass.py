@@ -1,0 +1,47 @@
+"""What the engine has to remember from one torch call to the next, for one forward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+
+@dataclass
+class ForwardPass:
+    batch_size: int = 1
+    # Whether the model can have the batch size as a bare int: from `len(x)`, or from a plain
+    # argument. Only then may a plain size that equals the batch size be taken for the batch.
+    may_know_batch_size: bool = True
+    # The sizes that a cache has taken for plain ints, and which it may hand back as those.
+    cached_sizes: dict[int, Any] = field(default_factory=dict)
+    # In a trial, the modules that run alone take their samples forwards (1) or backwards (-1).
+    trial_order: int | None = None
+
+    # The rest is for totals.py.
+    mixed: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
+    has_read_a_total: bool = False
+    floats_used_since: list[float] = field(default_factory=list)
+    nudge: float | None = None
+
+
+_CURRENT: ContextVar[ForwardPass | None] = ContextVar("forward_pass", default=None)
+
+
+def in_forward_pass() -> bool:
+    return _CURRENT.get() is not None
+
+
+def current_pass() -> ForwardPass:
+    """A hook or a checkpoint may run after the pass has ended. It then gets one that is blank."""
+    return _CURRENT.get() or ForwardPass()
+
+
+@contextmanager
+def forward_pass(notes: ForwardPass) -> Iterator[ForwardPass]:
+    token = _CURRENT.set(notes)
+    try:
+        yield notes
+    finally:
+        _CURRENT.reset(token)

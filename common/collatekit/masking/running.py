@@ -1,0 +1,95 @@
+"""One uncompiled forward pass, and the trials that settle what a single pass can't."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from . import totals
+from .alone import KEEPS_STATE, objects_in, run_alone
+from .boundary import enter, leave, new_pass
+from .dispatch import EscapeGuard, RouteSizes, untracked
+from .forward_pass import ForwardPass, forward_pass
+from .intercepting import intercepted
+from .state import Attributes
+from .table import Call, Func, UnsupportedOperation, refusing
+from .torch_private import write_count
+from .trials import copied_arguments, on_trial, same_outputs
+
+
+@dataclass
+class Runner:
+    """`alone` has the names of the modules that run alone. `learned` keeps the trials' results."""
+
+    model: nn.Module
+    alone: Sequence[str]
+    learned: dict[Any, Any] = field(default_factory=dict)
+
+    def run(self, call: Call) -> Any:
+        """`Padded` in, and `Padded` out."""
+        key = "the order doesn't matter", self.model.training
+        before = None if key in self.learned else self._kept_by_alone_modules()
+        output, notes = self._one_pass(call)
+        if notes.floats_used_since:
+            self._check_totals_in_python(call, notes)
+        if before is not None and before[0] != self._kept_by_alone_modules()[0]:
+            self._check_order(call, key)
+        return output
+
+    def run_tracked(self, call: Call) -> Any:
+        """`Ragged` in, and `Ragged` out."""
+        modules = {name: self.model.get_submodule(name) for name in self.alone}
+        with intercepted(modules, self.run_module_alone):
+            return self.forward(call)
+
+    def forward(self, call: Call) -> Any:
+        with EscapeGuard(), RouteSizes():
+            return self.model(*call[0], **call[1])
+
+    def run_module_alone(self, name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
+        module, learned = self.model.get_submodule(name), self.learned.setdefault(name, {})
+        return run_alone(module, forward, learned, (args, kwargs), is_root=module is self.model)
+
+    def _one_pass(self, call: Call, **settings: Any) -> tuple[Any, ForwardPass]:
+        tracked = enter(call)
+        with forward_pass(new_pass(tracked, **settings)) as notes:
+            return leave(refusing(self.run_tracked, tracked)), notes
+
+    def _trial(self, call: Call, **settings: Any) -> tuple[Any, ForwardPass] | None:
+        if objects_in(enter(call)):
+            return None  # it might write to one
+        with on_trial(self.model, call), suppress(Exception):
+            return self._one_pass(copied_arguments(call), **settings)
+        return None
+
+    def _check_totals_in_python(self, call: Call, notes: ForwardPass) -> None:
+        """A total has become a Python float, which can't be followed. So it is nudged instead.
+
+        If the samples then meet other floats than before, it has flowed back into them.
+        """
+        if (key := ("floats are constant", len(notes.floats_used_since))) in self.learned:
+            return
+        plain, nudged = (self._trial(call, nudge=nudge) for nudge in (0, 1e-6))
+        if plain and nudged and plain[1].floats_used_since != nudged[1].floats_used_since:
+            raise UnsupportedOperation(f"a number from .item() or float() {totals.FLOWS_BACK}")
+        self.learned[key] = True
+
+    def _check_order(self, call: Call, key: Any) -> None:
+        """A module that ran alone has kept something, as its last sample left it.
+
+        That does no harm if the result is the same with the samples taken in reverse.
+        """
+        forwards, backwards = (self._trial(call, trial_order=step) for step in (1, -1))
+        if forwards and not (backwards and same_outputs(forwards[0], backwards[0])):
+            raise UnsupportedOperation(KEEPS_STATE)
+        if forwards and forwards[1].batch_size > 1:
+            self.learned[key] = True
+
+    def _kept_by_alone_modules(self) -> tuple[list[Any], list[Attributes]]:
+        """A summary to compare, and the values themselves, so that no id is used again."""
+        with untracked():
+            kept = [Attributes(self.model.get_submodule(name)) for name in self.alone]
+            writes = [(id(x), write_count(x)) for each in kept for x in each.tensors]
+        return [*(each.settings for each in kept), writes], kept
