@@ -1,6 +1,7 @@
 """Which stock models `masked` makes exact, and how wrong plain zero padding is for each.
 
-Prints the table in docs/masked-models.md. Needs timm and transformers.
+Prints the table in docs/masked-models.md. Needs timm and transformers, and downloads the
+pretrained models.
 Name models to run only those.
 """
 
@@ -32,6 +33,12 @@ pnasnet5large rdnet_tiny regnety_002 repghostnet_050 repvit_m0_9 res2net50_14w_8
 resnet10t ecaresnet26t resnetblur18 gcresnext26ts resnetv2_50x1_bit resnetv2_50d_evos rexnet_100
 selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_dw
 legacy_xception xception41 pvt_v2_b0 poolformer_s12 efficientvit_b0 mobilevit_xxs""".split()  # noqa: SIM905
+PRETRAINED = [*sequence_models.PRETRAINED, "timm/resnet18.a1_in1k"]
+SENTENCES = [
+    "The signs at the crossing were hard to read in the rain, so the driver slowed down.",
+    "It rained all day.",
+    "Set an alarm for noon, and remind me to call home.",
+]
 SIZES = [(77, 101), (98, 79), (83, 83)]
 # These take only multiples of a step, alone too.
 STEPS = {"timm/dla46_c": 32, "timm/hrnet_w18_small": 32, "timm/tresnet_m": 4}
@@ -44,6 +51,8 @@ def build(name: str) -> nn.Module:
     """A float64 model in evaluation mode, with nothing left at a value that could hide a leak."""
     library, _, model_name = name.partition("/")
     torch.manual_seed(0)
+    if library == "pretrained":
+        return pretrained(model_name).double().eval()
     if library in ("torch", "transformers"):
         model = sequence_models.build(library, model_name)
     elif library == "timm":
@@ -65,8 +74,16 @@ def build(name: str) -> nn.Module:
     return model.double().eval()
 
 
+def pretrained(name: str) -> nn.Module:
+    if name.startswith("timm/"):
+        return timm.create_model(f"hf_hub:{name}", pretrained=True)
+    return sequence_models.Pretrained(name)
+
+
 def inputs(name: str, model: nn.Module) -> tuple[list[Tensor], tuple[int, ...]]:
     kind, step = getattr(model, "takes", "images"), STEPS.get(name, 1)
+    if kind == "sentences":
+        return [torch.tensor(model.tokenizer(text).input_ids) for text in SENTENCES], (0,)  # type: ignore[operator]
     if kind == "tokens":
         return [torch.randint(3, sequence_models.WORDS, (n,)) for n in (23, 9, 16)], (0,)
     if kind == "audio":
@@ -113,7 +130,8 @@ def row(name: str) -> str:
 
 
 def main() -> None:
-    every = [*sequence_models.NAMES, *(f"torchvision/{name}" for name in TORCHVISION)]
+    every = [f"pretrained/{name}" for name in PRETRAINED]
+    every += [*sequence_models.NAMES, *(f"torchvision/{name}" for name in TORCHVISION)]
     every += [f"timm/{name}" for name in TIMM]
     print("| model | with `masked` | outputs | gradients | naive padding |")
     print("| --- | --- | --- | --- | --- |")

@@ -92,5 +92,27 @@ class HiddenStates(nn.Module):
         return self.net(x, **options).last_hidden_state
 
 
+PRETRAINED = {
+    "google-t5/t5-small": "sentences",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "sentences",
+    "distilbert/distilgpt2": "sentences",
+    "sentence-transformers/all-MiniLM-L6-v2": "sentences",
+    "facebook/wav2vec2-base-960h": "audio",
+    "facebook/dinov2-small": "images",
+}
+
+
+class Pretrained(HiddenStates):
+    """The same, whole and with its published weights."""
+
+    def __init__(self, name: str) -> None:
+        import transformers
+
+        nn.Module.__init__(self)
+        self.takes, self.net = PRETRAINED[name], transformers.AutoModel.from_pretrained(name)
+        if self.takes == "sentences":
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+
 def build(library: str, name: str) -> nn.Module:
     return TORCH[name]() if library == "torch" else HiddenStates(name)  # type: ignore[operator]

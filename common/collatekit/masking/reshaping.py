@@ -50,6 +50,8 @@ def _place_of_one_sample(parts: Sequence[Part], sizes: Sequence[Any]) -> int | N
         return None
     before = math.prod(part.width for part in parts[: parts.index(batch)])
     ones = [dim for dim, size in enumerate(sizes) if type(size) is int and size == 1]
+    if len(ones) <= parts.count(Part(1)):  # they may be the dims of size 1 that it had before
+        return None
     return next((dim for dim in ones if math.prod(map(width_of, sizes[:dim])) == before), None)
 
 

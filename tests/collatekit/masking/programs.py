@@ -126,8 +126,8 @@ def pointwise(p, x):
         lambda x: x * x.sigmoid() + p.table[2],
         lambda x: (x.square() + 0.1).log(),
         lambda x: x / (x.abs() + 0.5),
-        lambda x: torch.where(x > 0, x, x.tanh().exp()),
-        lambda x: (y := torch.where(x > 0, x, x - 1)).masked_fill(y == 0, -math.inf) * p.table[3],
+        lambda x: torch.where(x > 0, x, x.tanh().expm1()),
+        lambda x: (y := x.abs() + 1).masked_fill(y == 0, -math.inf) * p.table[3],
         lambda x: x.clone().mul_(0.5).abs().add_(1).sqrt_(),
     )(x)
 
@@ -142,6 +142,19 @@ def reduce(p, x, dim):
         return (x - result).tanh()
     p.put(dim, 1, [])
     return result.squeeze(dim)
+
+
+@along
+def large_gains(p, x, dim):
+    """Gated blocks as in a Llama. Only the norms keep the values from overflowing."""
+
+    def normed(x):
+        return x * (x.square().mean(dim, keepdim=True) + 1).rsqrt()
+
+    for _ in range(8):
+        hidden = normed(x + p.table[6]) * 30
+        x = x + normed(hidden * F.silu(hidden) + 900) / 4
+    return x
 
 
 @along
@@ -163,7 +176,7 @@ def reorder(p, x, dim):
 def positions(p, x, dim):
     size = x.size(dim)
     table = p.pick(
-        lambda: torch.arange(size).double().sin(),
+        lambda: torch.arange(size).to(x).sin(),
         lambda: p.table[:size],
         lambda: p.table[torch.arange(size) + 3],
         lambda: p.table[-size:],

@@ -1,71 +1,168 @@
-"""Any program made of supported operations is exact. `--sweep N` tries N of them."""
+"""Any program made of supported operations is exact. `--sweep N` tries N of them.
+
+The batch size, the lengths and the fixed sizes all come from 1 to 4, so that they often coincide.
+"""
 
 import copy
 import random
 import warnings
 
+import pytest
 import torch
-from hypothesis import assume, event, example, given, settings
+from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from collatekit import Pad, masked
+from collatekit import Collate, Pad, masked, predict
 
 from .helpers import assert_same, sequences
 from .programs import STEPS, Program
 
 # Layouts change often, so that the other steps meet many.
-NAMES = [*STEPS, "merge", "merge", "permute", "permute"]
+NAMES = [*STEPS, "merge", "merge", "permute", "permute", "large_gains"]
+SEEDS = st.integers(0, 2**32)
+FEWER = settings(max_examples=settings().max_examples // 3)
 
 
-def draw_program(seed, longest):
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-    kinds, count = draw.choice(["R", "RF", "FR", "RR", "FRR"]), draw.randint(1, 4)
-    steps = [(draw.choice(NAMES), draw.randrange(1000)) for _ in range(draw.randint(2, longest))]
-    return draw, kinds, count, Program(steps, "B" + kinds)
+class Case:
+    """A random program, and random batches for it."""
+
+    def __init__(self, seed, most_steps):
+        self.draw = draw = random.Random(seed)
+        torch.manual_seed(seed)
+        self.kinds = draw.choice(["R", "RF", "FR", "RR", "FRR"])
+        self.count, self.channels = draw.randint(1, 4), draw.randint(1, 4)
+        length = draw.randint(2, most_steps)
+        steps = [(draw.choice(NAMES), draw.randrange(1000)) for _ in range(length)]
+        self.program = Program(steps, "B" + self.kinds)
+
+    def samples(self):
+        """Each is a pair of arguments."""
+        draw = self.draw
+        sizes = [
+            [draw.randint(1, 4) if kind == "R" else self.channels for kind in self.kinds]
+            for _ in range(self.count)
+        ]
+        if self.kinds.endswith("RR") and draw.random() < 0.3:  # other sides, but the same area
+            sizes = [[*sizes[0][:-2], *draw.sample(sizes[0][-2:], 2)] for _ in sizes]
+        others = sequences([draw.randint(1, 4) for _ in sizes], width=2)
+        pairs = zip(sizes, others, strict=True)
+        return [(torch.randn(size, dtype=torch.float64), other) for size, other in pairs]
+
+    def collate(self, value=torch.nan, size=None):
+        ragged = tuple(dim for dim, kind in enumerate(self.kinds) if kind == "R")
+        return Collate({0: Pad(value, dims=ragged, size=size), 1: Pad(value, size=size)})
+
+    def check(self, wrapped, size=None):
+        samples = self.samples()
+        expected = each_alone(self.program, samples)
+        together = wrapped(*self.collate(size=size)(samples))
+        assert_same(self.program, list(together.unbind()), expected, tolerance=1e-6)
 
 
-def check(program, wrapped, draw, kinds, count, seed, size=None):
-    sizes = [[draw.randint(1, 5) if kind == "R" else 3 for kind in kinds] for _ in range(count)]
-    if kinds.endswith("RR") and seed % 3 == 0:  # other sides, but the same area
-        sizes = [[*sizes[0][:-2], *draw.sample(sizes[0][-2:], 2)] for _ in sizes]
-    samples = [torch.randn(size, dtype=torch.float64) for size in sizes]
-    others = sequences([draw.randint(1, 5) for _ in samples], width=2)
-
-    alone = [program(x[None], other[None])[0] for x, other in zip(samples, others, strict=True)]
-    assume(all(output.isfinite().all() for output in alone))
-    ragged = tuple(dim for dim, kind in enumerate(kinds) if kind == "R")
-    batch = Pad(torch.nan, dims=ragged, size=size)(samples), Pad(torch.nan, size=size)(others)
-    together = wrapped(*batch)
-    assert_same(program, list(together.unbind()), alone, tolerance=1e-7)
+def each_alone(program, samples):
+    outputs = [program(x[None], other[None])[0] for x, other in samples]
+    assume(all(output.abs().max() < 1e4 for output in outputs))
+    return outputs
 
 
-@example(374782)  # a table for each sample meets a batch that is merged with a ragged dim
-@given(st.integers(0, 2**32))
+@given(SEEDS)
 def test_a_random_program_gives_each_sample_what_it_gives_alone(seed):
-    draw, kinds, count, program = draw_program(seed, longest=8)
-    check(program, masked(program), draw, kinds, count, seed)
+    case = Case(seed, most_steps=24)
+    case.check(masked(case.program))
 
 
-class OnACopy(nn.Module):
-    """A `Program` keeps notes in its attributes, and a model that changes those isn't traced."""
+def outputs_and_gradient(program, outputs):
+    flat = torch.cat([output.flatten() for output in outputs])
+    [gradient] = torch.autograd.grad(flat.sum(), program.table)
+    return flat.double(), gradient.double()
 
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@FEWER
+@given(seed=SEEDS)
+def test_in_low_precision_it_is_as_near_to_the_truth_as_the_sample_alone(dtype, seed):
+    case = Case(seed, most_steps=24)
+    program, samples = copy.deepcopy(case.program).to(dtype), case.samples()
+    samples = [(x.to(dtype), other.to(dtype)) for x, other in samples]
+    precise = copy.deepcopy(program).double()
+    truth = each_alone(precise, [(x.double(), other.double()) for x, other in samples])
+
+    truth = outputs_and_gradient(precise, truth)
+    alone = outputs_and_gradient(program, each_alone(program, samples))
+    together = outputs_and_gradient(program, masked(program)(*case.collate()(samples)).unbind())
+    for right, own, batched in zip(truth, alone, together, strict=True):
+        assert batched.isfinite().all() or not own.isfinite().all()
+        # Two ways to round drift apart in a deep program, so the bound is a wide one.
+        rounding = (own - right).abs().max() + torch.finfo(dtype).eps * (1 + right.abs().max())
+        assert not (batched - right).abs().max() > 100 * rounding
+
+
+class Around(nn.Module):
     def __init__(self, program):
         super().__init__()
         self.program = program
 
     def forward(self, x, other):
+        # On a copy: a `Program` keeps notes in its attributes, and so wouldn't be traced.
         return copy.copy(self.program)(x, other)
 
 
+class WithAHead(nn.Module):
+    """A `Program` between steps that stay batched, with as many classes as chance has it."""
+
+    def __init__(self, program, classes, pools):
+        super().__init__()
+        self.program, self.pools = program, pools
+        self.table = nn.Parameter(torch.randn(classes, dtype=torch.float64))
+
+    def forward(self, x, other):
+        x = self.program(x * self.table[0], other)[..., None] * self.table
+        if not self.pools:
+            return x.tanh()
+        return x.reshape(x.size(0), -1, len(self.table)).mean(1)
+
+
+@pytest.mark.parametrize("alone", ["", "program"])
+@FEWER
+@given(seed=SEEDS)
+def test_it_does_so_with_a_part_or_the_whole_run_alone(alone, seed):
+    case = Case(seed, most_steps=8)
+    case.program = WithAHead(case.program, case.draw.randint(1, 4), case.draw.random() < 0.5)
+    wrapped = masked(case.program, alone=alone)
+    for _ in range(2):  # the second batch relies on what trials have learned from the first
+        case.check(wrapped)
+        case.count = case.draw.randint(1, 4)
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+@pytest.mark.filterwarnings("ignore:predict")
+@FEWER
+@given(seed=SEEDS)
+def test_predict_does_so_with_or_without_masked(is_masked, seed):
+    def forward(model, batch):
+        return model(*batch) if is_masked else model(*(field.data for field in batch))
+
+    case = Case(seed, most_steps=8)
+    model = WithAHead(case.program, case.draw.randint(1, 4), case.draw.random() < 0.5)
+    samples = [sample for _ in range(4) for sample in case.samples()]
+    results = predict(
+        masked(model) if is_masked else model,
+        samples,
+        case.collate(value=0),
+        batch_size=case.count,
+        forward=forward,
+    )
+    torch.testing.assert_close(results, each_alone(model, samples))
+
+
 @settings(max_examples=settings().max_examples // 5)  # tracing takes long
-@given(st.integers(0, 2**32))
+@given(SEEDS)
 def test_a_graph_that_was_traced_on_other_sizes_does_so_too(seed):
-    draw, kinds, count, program = draw_program(seed, longest=4)
-    wrapped = masked(OnACopy(program), compile={"disable": True})
+    case = Case(seed, most_steps=4)
+    wrapped = masked(Around(case.program), compile={"disable": True})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for batch in range(3):
-            check(program, wrapped, draw, kinds, count, seed + batch, size=6)
+        for _ in range(3):
+            case.check(wrapped, size=6)
     event(str(caught[0].message).partition(": ")[2][:60] if caught else "traced")

@@ -29,7 +29,7 @@ def _with_batch(axes: list[Axis], widths: Sequence[int]) -> list[Axis]:
     """`len(x)` is a bare int. After it, a first dim as long as the batch is taken for the batch."""
     counts = {len(part.sizes) for axis in axes for part in axis if part.sizes}
     fits = counts and not has_batch(*axes) and not axes[0] and counts == {widths[0]}
-    if fits and (widths[0] == 1 or current_pass().may_know_batch_size):
+    if fits and current_pass().may_know_batch_size:
         return [(Part(widths[0], is_batch=True),), *axes[1:]]
     if sum(map(has_batch, axes)) > 1:
         raise UnsupportedOperation("would have the batch in two dims")
