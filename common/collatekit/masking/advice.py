@@ -37,7 +37,7 @@ def _innermost_module(model: nn.Module, error: Exception) -> str:
 
 
 def _fix(runner: Runner, call: Call) -> str:
-    choices = [("",)]
+    choices: list[tuple[str, ...]] = [("",)]
     with suppress(Exception):  # whatever it is, the whole model may still run alone
         needed = _refused_modules(runner, call)
         choices = [_with_their_like(runner.model, needed), needed, *choices]

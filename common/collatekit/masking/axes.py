@@ -9,6 +9,7 @@ A dim of a fixed size is (). Each ragged part has its padding at its end.
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -114,8 +115,10 @@ def per_sample(number: Any, axes: Axes) -> Tensor:
 
 def batch_total(count: Any) -> Any:
     """The real positions of all samples, from a `count` that has B in it, as `numel()` has."""
+    batch_size = len(count.values)
     total = _as_tensor(count).sum() if type(count.values) is Column else sum(count.values)
-    return total / len(count.values) if isinstance(count, float) else total // len(count.values)
+    divide = operator.truediv if isinstance(count, float) else operator.floordiv
+    return divide(total, batch_size)
 
 
 def _as_tensor(number: Any) -> Tensor:

@@ -19,7 +19,7 @@ def is_for_the_batch(count: Extent, meets_samples: bool = False) -> bool:
     return not _agree(count, count.alone(divisors_too=meets_samples))
 
 
-def in_the_batch(count: Extent) -> Any:
+def in_the_batch(count: Any) -> Any:
     """The one number that `count` is for the whole batch."""
     alone, batch_size = count.alone(divisors_too=False), len(count.values)
     if _agree(count, alone * batch_size):

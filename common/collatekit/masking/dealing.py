@@ -73,7 +73,8 @@ def _is_row(own: Any, whole: Tensor, index: int, count: int) -> bool:
 
 def _only_one(split: SplitCall, possible: list[Reading]) -> Reading:
     """For a module that takes no batch: the readings that run at all have to agree."""
-    running, is_clear = set(), len(possible) <= MOST_READINGS
+    running: set[int] = set()
+    is_clear = len(possible) <= MOST_READINGS
     for index in _probes(split):
         tries = [split.trial(split.arguments(index, each), in_eval=True) for each in possible]
         outputs = {place: output for place, output in enumerate(tries) if output is not None}

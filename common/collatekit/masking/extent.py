@@ -37,11 +37,11 @@ class Extent:
         """As B * L does."""
         return bool(self.formula or self.origin)
 
-    def alone(self, divisors_too: bool) -> "Extent":
+    def alone(self, divisors_too: bool) -> Any:
         """What it is in a batch of one. With `divisors_too`, a bare divisor of B counts as B."""
         batch_size = len(self.values)
         if self.origin:
-            return Extent(self.values) // batch_size
+            return each(operator.floordiv, Extent(self.values), batch_size)
         if not self.formula:
             return self
         function, operands = self.formula

@@ -22,7 +22,7 @@ class ForwardPass:
     # The rest is for totals.py.
     mixed: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
     has_read_a_total: bool = False
-    floats_used_since: list[float] = field(default_factory=list)
+    floats_used_since: list[Any] = field(default_factory=list)
     nudge: float | None = None
 
 

@@ -54,7 +54,7 @@ def _copy(value: Any) -> Any:
         return value.clone()
     if not isinstance(value, dict | list | set):
         return value
-    own = copy.copy(value)
+    own: Any = copy.copy(value)
     if not isinstance(value, set):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             own[key] = _copy(part)
