@@ -1,7 +1,7 @@
 """Causal language models: left padding to generate, and packing to train with no padding at all.
 
 The pad id is also the end token, as in GPT-2, so every mask comes from lengths and none from ids.
-The batches use transformers' names, and go straight into its `model(**batch)` and `Trainer`.
+The padded batches use transformers' names, and go straight into its `model(**batch)`.
 """
 
 from typing import Any
@@ -62,16 +62,15 @@ def _left_padded(ids: Tensor, real: Tensor, labels: Tensor) -> Batch:
 def packed_collate(samples: list[Any]) -> Batch:
     """All documents in one row. A block-diagonal mask keeps each from seeing the others.
 
-    Only for models in which attention alone mixes tokens. In hybrids such as LFM2 and Qwen3.5,
-    convolutions and recurrent state cross the documents whatever the mask says.
-    `collatekit.hf.PackedCollator` tries the model, and refuses those.
+    It is for the model below, and its names don't fit those of transformers on purpose. There, the
+    mask would replace a sliding window, and wouldn't stop a convolution. For those models, use
+    `collatekit.hf.PackedCollator`, which tries the model first.
     """
     ids = Pack()([sample["input_ids"] for sample in samples])
     visible = (ids.batch_index[:, None] == ids.batch_index).tril()  # [N, N]
     return {
-        "input_ids": ids.values[None],
-        # Added to the scores: the one form that all of transformers' attention code reads alike.
-        "attention_mask": torch.zeros(visible.shape).masked_fill(~visible, -torch.inf)[None, None],
+        "packed_ids": ids.values[None],
+        "visible": visible[None, None],
         "position_ids": ids.positions[None],
         "labels": torch.cat(_labels(samples)).masked_fill(ids.positions == 0, IGNORE)[None],
     }
@@ -84,10 +83,12 @@ class Model(nn.Module):
         self.attend, self.output = nn.Linear(size, 3 * size), nn.Linear(size, WORDS)
 
     def logits(self, batch: Batch) -> Tensor:
-        x = self.words(batch["input_ids"]) + self.positions(batch["position_ids"])  # [B, L, D]
-        mask = batch["attention_mask"]
-        if mask.dim() == 2:  # causal, and never the padding
-            mask = mask.bool()[:, None, None].expand(-1, 1, x.shape[1], -1).tril()  # [B, 1, L, L]
+        if "packed_ids" in batch:
+            ids, mask = batch["packed_ids"], batch["visible"]
+        else:  # causal, and never the padding
+            ids, real = batch["input_ids"], batch["attention_mask"].bool()
+            mask = real[:, None, None].expand(-1, 1, ids.shape[1], -1).tril()  # [B, 1, L, L]
+        x = self.words(ids) + self.positions(batch["position_ids"])  # [B, L, D]
         query, key, value = self.attend(x)[:, None].chunk(3, dim=-1)
         return self.output(x + F.scaled_dot_product_attention(query, key, value, mask)[:, 0])
 

@@ -43,7 +43,7 @@ def encode(pairs: list[tuple[str, str]], tokenizer: Any) -> list[dict[str, list[
 
 def make_loaders(samples: Any, model: Any) -> dict[str, DataLoader[Any]]:
     lengths = [len(sample["input_ids"]) for sample in samples]
-    rules = {"input_ids": Pad(), "labels": Pad(IGNORE)}  # any id pads, since the mask hides it
+    rules = {"input_ids": Pad(), "labels": Pad(IGNORE)}  # no token looks ahead, so any id can pad
     pad = Collate(rules, plain=True, masks={"input_ids": "attention_mask"})
     buckets = BucketBatchSampler(lengths, budget=BUDGET)
     rows = PackBatchSampler(lengths, budget=BUDGET)
@@ -72,8 +72,11 @@ def mean_loss(model: Any, loader: DataLoader[Any]) -> float:
 def train_epoch(model: Any, batches: list[dict[str, Tensor]]) -> None:
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    mean_targets = sum(map(targets_in, batches)) / len(batches)
     for batch in batches:
-        model(**to_device(batch, model.device)).loss.backward()
+        # The loss is a mean. Unweighted, an answer with few batch mates would count for more.
+        loss = model(**to_device(batch, model.device)).loss
+        (loss * targets_in(batch) / mean_targets).backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -2,8 +2,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
-from tests.collatekit.hf.helpers import alone, tiny
+from tests.collatekit.hf.helpers import NO_DROPOUT, alone, tiny
 
 finetune = pytest.importorskip("recipes.finetune")
 
@@ -28,3 +29,15 @@ def test_all_three_ways_start_from_the_loss_of_each_sample_alone_and_lower_it(ca
     assert all(float(row[4]) < expected - 0.005 for row in rows)
     padding = [int(row[2].removesuffix("%")) for row in rows]
     assert padding[0] > padding[1] > padding[2] == 0
+
+
+def test_every_answer_token_weighs_the_same_however_full_its_batch(monkeypatch):
+    model = tiny("gpt2", **NO_DROPOUT)
+    samples, weight = finetune.encode(finetune.make_pairs(40, 0), BY_WORD), model.lm_head.weight
+    loaders, steps = finetune.make_loaders(samples, model), []
+    loss = model(**loaders["padded"].collate_fn(samples)).loss
+    [expected] = torch.autograd.grad(loss, weight)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: steps.append(weight.grad.clone()))
+    finetune.train_epoch(model, list(loaders["token budget"]))
+    torch.testing.assert_close(torch.stack(steps).mean(0), expected)

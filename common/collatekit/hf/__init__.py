@@ -2,5 +2,8 @@
 
 from .collator import PackedCollator
 from .trainer import TokenBudget
+from .version import check_version
+
+check_version()
 
 __all__ = ["PackedCollator", "TokenBudget"]

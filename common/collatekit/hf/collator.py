@@ -1,87 +1,125 @@
 """`PackedCollator`: documents in one row, for a causal language model that keeps them apart."""
 
+import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.errors import CollateError, Place
 from .._core.torch_private import unwrapped
-from ..batch import to_device
-from ..inference.calling import evaluating
 from ..rules import Pack
+from .models import IGNORE, longest_packed_document, longest_packed_row, transformers_model_in
+from .packing_trial import why_unfit
+from .patching import data_parallel_error, let_trainer_serve
 
-IGNORE = -100
 _PACK = Pack(dtype=torch.int64)
+_LOSS_MASKS = "completion_mask", "assistant_masks"  # TRL's: 0 where there is nothing to learn
+_NO_MASKS_OF_LOSS = "attention_mask", "special_tokens_mask"
+_MADE_HERE = "input_ids", "labels", "attention_mask", "position_ids", "use_cache"
+_PAD_INSTEAD = (
+    "pad instead, with Collate({'input_ids': Pad(), 'labels': Pad(-100)}, plain=True, "
+    "masks={'input_ids': 'attention_mask'}). TokenBudget keeps that small."
+)
+
+Sample = Mapping[str, Any]
 
 
 class PackedCollator:
     """Join samples {"input_ids": ..., "labels": ...} with no padding, for `model(**batch)`.
 
     Each document gets the logits and loss that it gets alone. Labels are unshifted, and default to
-    the ids. The model is tried on two tiny documents, and refused if it mixes them. It isn't kept.
+    the ids. A `completion_mask` or `assistant_masks` hides the labels where it is 0. The model is
+    tried on two tiny documents, and refused if it mixes them. It isn't kept.
     """
 
+    # The defaults are for a stored collator that has none of its own.
+    _other_inputs: Sequence[str] = ("token_type_ids",)
+    _longest_document = _longest_row = math.inf
+
     def __init__(self, model: Any) -> None:
+        if isinstance(model, nn.DataParallel):
+            raise data_parallel_error()
         model = unwrapped(model)
-        if reason := self._why_unfit(model):
+        if reason := why_unfit(model, self):
             raise CollateError(
                 f"PackedCollator can't pack for this {type(model).__name__}: {reason}.\n"
-                "Fix: pad instead, with Collate({'input_ids': Pad(), 'labels': Pad(-100)}, "
-                "plain=True, masks={'input_ids': 'attention_mask'}). TokenBudget keeps that small."
+                f"Fix: {_PAD_INSTEAD}"
             )
+        inner = transformers_model_in(model)
+        arguments = inspect.signature(inner.forward).parameters
+        self._other_inputs = [name for name in arguments if name not in _MADE_HERE]
+        self._longest_document = longest_packed_document(inner.config)
+        self._longest_row = longest_packed_row(inner.config)
+        let_trainer_serve(PackedCollator)
 
-    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    def __call__(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         for position, sample in enumerate(samples):
             _check(sample, position)
+        self._check_lengths([len(sample["input_ids"]) for sample in samples])
         ids = _PACK.collate([sample["input_ids"] for sample in samples], Place(("input_ids",)))
-        labels = _PACK.collate([_labels(sample) for sample in samples], Place(("labels",)))
-        positions = ids.positions
-        return {
+        labels = _PACK.collate([_labels(sample) for sample in samples], Place(("labels",))).values
+
+        # A first token could only be predicted from the document before it.
+        is_target = ids.positions != 0
+        for name in _given(samples, _LOSS_MASKS):
+            is_target &= _per_token(samples, name).bool()
+        batch = {
             "input_ids": ids.values[None],
             # transformers takes each 0 for a new document, but only with no mask and no cache.
-            "position_ids": positions[None],
+            "position_ids": ids.positions[None],
             "use_cache": torch.tensor(False),  # a tensor, since loops call .to() on every field
-            # A first token could only be predicted from the document before it.
-            "labels": labels.values.masked_fill(positions == 0, IGNORE)[None],
+            "labels": labels.masked_fill(~is_target, IGNORE)[None],
         }
+        for name in _given(samples, self._other_inputs):
+            batch[name] = _per_token(samples, name)[None]
+        return batch
 
-    def _why_unfit(self, model: Any) -> str:
-        if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
-            return "it is no causal language model of transformers'"
-        if getattr(model, "_is_stateful", False):  # even where a weight of zero hides that so far
-            return "its recurrent state would cross from one document into the next"
-        first, second = {"input_ids": [5, 6, 7, 8, 9]}, {"input_ids": [4, 3, 6]}
-        embedding, embedded = model.get_input_embeddings(), list[Tensor]()
-
-        def watch(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
-        def logits(batch: dict[str, Tensor]) -> Tensor:
-            batch.pop("labels", None)
-            return model(**to_device(batch, embedding.weight.device))[0]
-
-        with evaluating(model), torch.inference_mode(False), torch.enable_grad():
-            with embedding.register_forward_hook(watch):
-                packed = logits(self([first, second]))
-            # A gradient is exactly 0 where nothing leaks, in any precision.
-            [reach] = torch.autograd.grad(packed[0, -3:].float().square().sum(), embedded[0])
-            alone = logits({"input_ids": torch.tensor([second["input_ids"]])})[0]
-        if reach[0, :-3].any():
-            return "its convolutions, state or attention cross from one document into the next"
-        tolerance = max(torch.finfo(embedding.weight.dtype).eps ** 0.5, 1e-2)  # TF32 rounds too
-        if (packed[0, -3:] - alone).float().norm() > tolerance * alone.float().norm():
-            return "it doesn't count each document's positions from 0"
-        return ""
+    def _check_lengths(self, lengths: list[int]) -> None:
+        if len(lengths) < 2:
+            return
+        if max(lengths) > self._longest_document:
+            raise CollateError(
+                f"PackedCollator can't put a document of {max(lengths)} tokens beside others. Past "
+                f"{self._longest_document}, this model rescales the positions of the whole row.\n"
+                f"Fix: cut the documents to {self._longest_document} tokens, or give each longer "
+                "one a batch of its own."
+            )
+        if sum(lengths) > self._longest_row:
+            raise CollateError(
+                f"PackedCollator can't make a row of {sum(lengths)} tokens. Past "
+                f"{self._longest_row}, this model scales its attention by the place in the row.\n"
+                f"Fix: keep the budget at {self._longest_row} or below, or {_PAD_INSTEAD}"
+            )
 
 
-def _labels(sample: Mapping[str, Any]) -> Any:
+def _labels(sample: Sample) -> Any:
     return sample["input_ids"] if sample.get("labels") is None else sample["labels"]
 
 
-def _check(sample: Mapping[str, Any], position: int) -> None:
+def _given(samples: Sequence[Sample], names: Sequence[str]) -> list[str]:
+    return [name for name in names if any(sample.get(name) is not None for sample in samples)]
+
+
+def _per_token(samples: Sequence[Sample], name: str) -> Tensor:
+    for position, sample in enumerate(samples):
+        if not _fits_the_ids(sample.get(name), sample):
+            raise Place((name,)).error(
+                f"sample {position} doesn't have an entry for each of its "
+                f"{len(sample['input_ids'])} ids.",
+                "give every sample one entry per id, or remove the field. Only that can be packed.",
+            )
+    return Pack().collate([sample[name] for sample in samples], Place((name,))).values
+
+
+def _fits_the_ids(field: Any, sample: Sample) -> bool:
+    has_length = hasattr(field, "__len__") and getattr(field, "ndim", 1) > 0
+    return has_length and len(field) == len(sample["input_ids"])
+
+
+def _check(sample: Sample, position: int) -> None:
     def error(field: str, evidence: str, fix: str) -> CollateError:
         return Place((field,)).error(f"sample {position} {evidence}.", fix)
 
@@ -90,13 +128,18 @@ def _check(sample: Mapping[str, Any], position: int) -> None:
     if getattr(sample["input_ids"], "ndim", 1) != 1:
         shape = list(sample["input_ids"].shape)
         raise error("input_ids", f"is {shape}", "tokenize without return_tensors.")
-    length, labels = len(sample["input_ids"]), _labels(sample)
-    if not hasattr(labels, "__len__") or len(labels) != length:
+    length = len(sample["input_ids"])
+    if not _fits_the_ids(_labels(sample), sample):
         fix = f"give one label per id, unshifted, and {IGNORE} where there is nothing to learn."
         raise error("labels", f"doesn't have a label for each of its {length} ids", fix)
-    if not all(sample.get("attention_mask", ())):
+
+    fields = {str(name): field for name, field in sample.items() if field is not None}
+    if not all(fields.get("attention_mask", ())):
         raise error("attention_mask", "is padded already", "tokenize without padding.")
-    for name in sample.keys() - {"attention_mask"}:
-        if str(name).endswith(("_mask", "_masks")) and not all(sample[name]):
-            fix = f"write {IGNORE} into its labels where there is nothing to learn, and remove it."
+    if any(given != i for i, given in enumerate(fields.get("position_ids", ()))):
+        fix = "give each document a sample of its own, and remove the field."
+        raise error("position_ids", "has positions that don't count up from 0", fix)
+    for name in fields.keys() - {*_LOSS_MASKS, *_NO_MASKS_OF_LOSS}:
+        if name.endswith(("_mask", "_masks")) and not all(fields[name]):
+            fix = "name it completion_mask if it is 0 where there is nothing to learn, or drop it."
             raise error(name, "has a mask that would be ignored", fix)

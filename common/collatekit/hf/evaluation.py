@@ -9,7 +9,6 @@ from torch import Tensor
 from .._core.errors import CollateError
 from .._core.records import mapped
 from ..sampler import BucketBatchSampler
-from .collator import IGNORE
 
 
 class Share(list[list[int]]):
@@ -32,11 +31,10 @@ class Evaluation:
         self.share, self.accelerator, self.steps = share, accelerator, 0
         self.totals = torch.zeros(2, device=accelerator.device)  # of the loss, and of targets
 
-    def count_step(self, loss: Tensor | None, labels: Any) -> np.ndarray:
+    def count_step(self, loss: Tensor | None, targets: int) -> np.ndarray:
         """Returns the lengths of this step's samples."""
         batch = self.share[self.steps]
         self.steps += 1
-        targets = int((labels != IGNORE).sum()) if isinstance(labels, Tensor) else len(batch)
         if loss is not None and targets and self.steps <= self.share.real:
             self.totals += targets * torch.stack([loss, torch.ones_like(loss)]).float()
         return self.share.sizes[batch, 0]

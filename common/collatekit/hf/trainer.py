@@ -1,7 +1,6 @@
 """`TokenBudget`: batches under a token budget for transformers' Trainer, with results in order."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,12 @@ from .._core.sizes import as_columns, check_within
 from ..containers import Packed
 from ..packing import PackBatchSampler
 from ..sampler import BucketBatchSampler
-from .collator import IGNORE, PackedCollator
+from .collator import PackedCollator
 from .evaluation import Evaluation, Share
+from .models import IGNORE, count_targets, is_causal_lm
+from .padding_trial import PaddingTrial
+from .patching import setting
+from .weighting import EqualWeights
 
 _LOADER_OPTIONS = (
     *("collate_fn", "num_workers", "pin_memory", "worker_init_fn"),
@@ -24,22 +27,21 @@ _LOADER_OPTIONS = (
 )
 
 
-class TokenBudget:
+class TokenBudget(EqualWeights):
     """Put it before the Trainer: `class MyTrainer(TokenBudget, Trainer): budget = 4096`.
 
     `budget` caps each process's tokens per batch, padding included, and replaces the batch sizes.
+    Every target weighs the same, and a model whose output changes in a batch is refused.
     """
 
     budget: int = 4096
 
     # The Trainer's own.
-    accelerator: Any
-    args: Any
     compute_metrics: Any
     data_collator: Any
-    model: Any
 
     _evaluation: Evaluation | None = None
+    _trials: tuple[PaddingTrial, ...] = ()  # of the loaders made since the last step
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -66,8 +68,11 @@ class TokenBudget:
         options = {"budget": self.budget, "rank": args.process_index, "world_size": args.world_size}
         options["seed"] = args.seed if args.data_seed is None else args.data_seed
         if isinstance(self.data_collator, PackedCollator):
-            return self._loader(usual, PackBatchSampler(sizes, **options))
-        return self._loader(usual, BucketBatchSampler(sizes, cost=sum, **options))
+            loader = self._loader(usual, PackBatchSampler(sizes, **options), sizes)
+        else:
+            loader = self._loader(usual, BucketBatchSampler(sizes, cost=sum, **options), sizes)
+        self._estimate_mean_targets(loader, sizes)
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         return self._evaluation_loader(super().get_eval_dataloader(eval_dataset))  # type: ignore[misc]
@@ -81,10 +86,11 @@ class TokenBudget:
             return loop(dataloader, *arguments, **options)
         evaluation, compute = Evaluation(share, self.accelerator), self.compute_metrics
         own: dict[str, Any] = {"_evaluation": evaluation, "gather_function": evaluation.gather}
+        own["_loss_shifts_labels"] = is_causal_lm(self.model)  # Trainer overlooks GPT-2
         if compute and not self.args.batch_eval_metrics:
             own["compute_metrics"] = lambda seen: compute(evaluation.for_metrics(seen))
         # Each process's loss is then the mean of its own batch.
-        with _setting(self, **own), _setting(self.args, average_tokens_across_devices=False):
+        with setting(self, **own), setting(self.args, average_tokens_across_devices=False):
             output = loop(dataloader, *arguments, **options)
         # Trainer averages the batches' means, though they are over different numbers of targets.
         if (name := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
@@ -92,17 +98,26 @@ class TokenBudget:
         ordered = {key: evaluation.in_order(getattr(output, key)) for key in output._fields[:2]}
         return output._replace(**ordered)
 
+    def training_step(self, model: Any, *arguments: Any, **options: Any) -> Any:
+        self._run_trials(model)
+        return super().training_step(model, *arguments, **options)
+
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        labels = inputs.get("labels")  # before the step, which may take them out
+        self._run_trials(model)
+        targets = count_targets(self.model, inputs)  # before the step, which may take them out
         loss, *results = super().prediction_step(model, inputs, *arguments, **options)  # type: ignore[misc]
         if self._evaluation is None:
             return loss, *results
-        if isinstance(labels, Tensor) and getattr(self, "_loss_shifts_labels", False):
-            labels = labels[..., 1:]
-        lengths = self._evaluation.count_step(loss, labels)
+        lengths = self._evaluation.count_step(loss, targets)
         if isinstance(self.data_collator, PackedCollator):
             results = mapped(results, lambda row: _by_document(row, lengths))
         return loss, *results
+
+    def _run_trials(self, model: Any) -> None:
+        trials, self._trials = self._trials, ()
+        for trial in trials:
+            with self.accelerator.autocast():
+                trial.run(model, self.args.device)
 
     def _sizes(self, dataset: Any) -> np.ndarray:
         """[N, k]"""
@@ -119,9 +134,9 @@ class TokenBudget:
         if not self.args.eval_do_concat_batches:
             raise ValueError("TokenBudget sorts joined results. Set eval_do_concat_batches=True.")
         share = Share(self._sizes(usual.dataset), self.budget, self.args)
-        return self._loader(usual, share)
+        return self._loader(usual, share, share.sizes)
 
-    def _loader(self, usual: Any, sampler: Any) -> Any:
+    def _loader(self, usual: Any, sampler: Any, sizes: np.ndarray) -> Any:
         """The Trainer's usual loader with other batches, which Accelerate doesn't share again."""
         from accelerate.data_loader import prepare_data_loader
 
@@ -130,6 +145,9 @@ class TokenBudget:
             raise ValueError("TokenBudget gives each process its own data: be data-parallel only.")
         options = {name: getattr(usual, name) for name in _LOADER_OPTIONS}
         loader = DataLoader(usual.dataset, batch_sampler=sampler, **options)
+        if len(sizes):
+            is_packed = isinstance(self.data_collator, PackedCollator)
+            self._trials += (PaddingTrial(loader, sizes, self.budget, is_packed),)
         alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
         return prepare_data_loader(loader, self.args.device, put_on_device=True, **alone)
 
@@ -139,13 +157,3 @@ def _by_document(row: Any, lengths: np.ndarray) -> Any:
     if not isinstance(row, Tensor) or row.shape[:2] != (1, lengths.sum()):
         return row
     return Packed(row[0], torch.tensor([0, *lengths.cumsum()])).to_padded(IGNORE).data
-
-
-@contextmanager
-def _setting(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

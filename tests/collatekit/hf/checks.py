@@ -10,7 +10,17 @@ from torch.testing import assert_close
 
 from collatekit.hf import PackedCollator
 
-from .helpers import PAD_BOTH, PAD_IDS, T5, alone, hide_prompt, make_trainer, samples_with, tiny
+from .helpers import (
+    NO_DROPOUT,
+    PAD_BOTH,
+    PAD_IDS,
+    T5,
+    alone,
+    hide_prompt,
+    make_trainer,
+    samples_with,
+    tiny,
+)
 
 
 def classifies_in_order(folder):
@@ -31,7 +41,7 @@ def classifies_in_order(folder):
 
 
 def scores_tokens_in_order_padded_and_packed(folder):
-    model, samples = tiny("llama", initializer_range=0.5), samples_with(hide_prompt)
+    model, samples = tiny("gpt2", initializer_range=0.5), samples_with(hide_prompt)
     own = [alone(model, sample) for sample in samples]
     targets = [sum(label != -100 for label in sample["labels"][1:]) for sample in samples]
     loss = np.average([x.loss for x in own], weights=targets)
@@ -67,7 +77,9 @@ def trains_on_each_sample_once_and_resumes_in_mid_epoch(folder):
         trainer = make_trainer(model, collate, folder, 16, settings=settings, train_dataset=samples)
         steps = len(trainer.get_train_dataloader())
         trainer.args.save_steps = steps + 1
-        model.model.embed_tokens.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+        model.model.embed_tokens.register_forward_pre_hook(
+            lambda layer, x: seen.append(x[0]) if layer.training else None
+        )
         trainer.train(resume and str(Path(folder, f"checkpoint-{steps + 1}")))
         trainer.accelerator.wait_for_everyone()
         return model.state_dict(), seen, steps, trainer.accelerator
@@ -86,7 +98,33 @@ def trains_on_each_sample_once_and_resumes_in_mid_epoch(folder):
         assert_close((resumed, rest), (weights, seen[steps + 1 :]))
 
 
+def weighs_every_target_equally(folder):
+    """An epoch's steps, too small to change each other, add up to the gradient of the mean."""
+    cases = [
+        ("bert", "SequenceClassification", lambda row: int(len(row) > 6), False),
+        ("gpt2", "CausalLM", hide_prompt, False),
+        ("gpt2", "CausalLM", hide_prompt, True),
+    ]
+    for (kind, task, labels, packed), accumulation in zip(cases, (1, 2, 1), strict=True):
+        model, samples = tiny(kind, task, **NO_DROPOUT).double(), samples_with(labels)
+        batches = [{key: torch.tensor([x]) for key, x in sample.items()} for sample in samples]
+        targets = [(b["labels"][:, 1:] != -100).sum() if kind == "gpt2" else 1 for b in batches]
+        loss = sum(n * model(**b).loss for n, b in zip(targets, batches, strict=True))
+        weight = model.get_input_embeddings().weight
+        [expected] = torch.autograd.grad(loss / sum(targets), weight)
+
+        collate = PackedCollator(model) if packed else PAD_BOTH if kind == "gpt2" else PAD_IDS
+        settings = {"optim": "sgd", "learning_rate": 1e-7, "lr_scheduler_type": "constant"}
+        settings |= {"max_grad_norm": 0, "num_train_epochs": 1}
+        settings["gradient_accumulation_steps"] = accumulation
+        trainer = make_trainer(model, collate, folder, settings=settings, train_dataset=samples)
+        before, steps = weight.detach().clone(), len(trainer.get_train_dataloader()) / accumulation
+        trainer.train()
+        assert_close((before - weight) / (1e-7 * steps), expected, atol=1e-5, rtol=1e-3)
+
+
 CHECKS = [
+    weighs_every_target_equally,
     classifies_in_order,
     scores_tokens_in_order_padded_and_packed,
     generates_in_order,

@@ -14,6 +14,8 @@ LENGTHS = [3, 9, 2, 12, 5, 3, 7, 2, 4, 11, 3, 6, 2]
 MASKS = {"input_ids": "attention_mask"}
 PAD_IDS = Collate({"input_ids": Pad()}, plain=True, masks=MASKS)
 PAD_BOTH = Collate({"input_ids": Pad(), "labels": Pad(-100)}, plain=True, masks=MASKS)
+NO_DROPOUT = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop", "hidden_dropout_prob"], 0.0)
+NO_DROPOUT["attention_probs_dropout_prob"] = 0.0
 T5 = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
 
 
@@ -22,6 +24,15 @@ def tiny(kind, task="CausalLM", attention=None, **settings):
     config = transformers.AutoConfig.for_model(kind, **SMALL | settings)
     factory = getattr(transformers, f"AutoModelFor{task}")
     return factory.from_config(config, attn_implementation=attention).eval()
+
+
+def pretrained(name, task, **settings):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        factory = getattr(transformers, f"AutoModelFor{task}")
+        return factory.from_pretrained(name, **{"dtype": torch.float32} | settings), tokenizer
+    except OSError as error:
+        pytest.skip(f"the model hub can't be reached: {error}")
 
 
 def samples_with(labels):

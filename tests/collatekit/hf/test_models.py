@@ -3,27 +3,38 @@
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from collatekit import CollateError, predict
-from collatekit.hf import PackedCollator
+from collatekit import Collate, CollateError, Pad, predict
+from collatekit.hf import PackedCollator, version
+from tests.helpers import ROOT
 
 from .helpers import (
     LENGTHS,
+    MASKS,
+    NO_DROPOUT,
     PAD_BOTH,
     PAD_IDS,
     T5,
     alone,
     hide_prompt,
+    pretrained,
     samples_with,
     tiny,
     transformers,
 )
 
+TEXTS = ["Ada lives in London.", "No.", "It rained in Paris all day long.", "Why not?"]
 GROUPED = {"num_key_value_heads": 1}
+LLAMA4 = GROUPED | {"head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 2}
+LLAMA4["no_rope_layers"] = [1, 0]
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+LONGROPE |= {"original_max_position_embeddings": 8, "factor": 2.0}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 LINEAR = dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "head_dim"], 8)
 
 
@@ -36,11 +47,12 @@ def test_importing_hf_does_not_import_transformers():
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("gpt2", dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)),
+        ("gpt2", NO_DROPOUT),
         ("llama", GROUPED),
         ("qwen2", GROUPED),
         ("qwen3", GROUPED | {"head_dim": 8}),
         ("mistral", GROUPED | {"sliding_window": 4}),
+        ("llama4_text", LLAMA4 | {"attention_chunk_size": 4}),
     ],
 )
 def test_each_packed_document_gets_its_own_logits_loss_and_gradient(kind, settings, attention):
@@ -99,12 +111,96 @@ def test_a_frozen_model_in_half_precision_is_accepted():
         ({"input_ids": [3, 4], "labels": [4]}, "labels"),
         ({"input_ids": [3, 4], "labels": 1}, "labels"),
         ({"input_ids": [3, 0], "attention_mask": [1, 0]}, "attention_mask"),
-        ({"input_ids": [3, 4], "completion_mask": [0, 1]}, "completion_mask"),
+        ({"input_ids": [3, 4], "loss_mask": [0, 1]}, "loss_mask"),
+        ({"input_ids": [3, 4], "position_ids": [0, 0]}, "position_ids"),
+        ({"input_ids": [3, 4], "completion_mask": [1]}, "completion_mask"),
+        ({"input_ids": [3, 4]}, "completion_mask"),
     ],
 )
 def test_a_sample_that_can_not_be_packed_is_named(sample, field):
     with pytest.raises(CollateError, match=f'field "{field}": sample 1 .*\nFix: '):
-        PackedCollator(tiny("gpt2"))([{"input_ids": [5]}, sample])
+        PackedCollator(tiny("gpt2"))([{"input_ids": [5], "completion_mask": [1]}, sample])
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks"])
+def test_a_mask_of_the_loss_hides_labels(mask):
+    samples = [
+        {"input_ids": [3, 4, 5], mask: [0, 0, 1]},
+        {"input_ids": [6, 7, 8], mask: [True, True, True], "labels": [6, -100, 9]},
+    ]
+    labels = PackedCollator(tiny("gpt2"))(samples)["labels"]
+    assert labels.tolist() == [[-100, -100, 5, -100, -100, 9]]
+
+
+def test_token_types_are_packed_for_a_model_that_reads_them():
+    model = tiny("gpt2")
+    samples = [s | {"token_type_ids": s["input_ids"][::-1]} for s in samples_with(None)[:3]]
+    expected = torch.cat([alone(model, sample).logits for sample in samples], dim=1)
+    assert_close(model(**PackedCollator(model)(samples)).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "longest"),
+    [
+        ("llama", GROUPED | {"rope_parameters": DYNAMIC, "max_position_embeddings": 8}, 8),
+        ("llama", GROUPED | {"rope_parameters": LONGROPE, "max_position_embeddings": 16}, 8),
+        ("llama4_text", LLAMA4 | {"floor_scale": 12}, 8),
+    ],
+)
+def test_a_row_is_refused_from_the_length_at_which_it_would_be_wrong(kind, settings, longest):
+    model = tiny(kind, initializer_range=0.5, **settings)
+    collate, short = PackedCollator(model), {"input_ids": [5, 6, 7]}
+    expected = alone(model, short).logits[0]
+
+    fitting, too_long = ({"input_ids": [4] * length} for length in (longest, longest + 1))
+    assert_close(model(**collate([fitting, short])).logits[0, -3:], expected, atol=1e-4, rtol=0)
+    with pytest.raises(CollateError, match=r"can't .* tokens.*\nFix: "):
+        collate([too_long, short])
+    rows = collate([too_long]), collate([short])
+    row = {name: torch.cat([x[name] for x in rows], 1) for name in ("input_ids", "position_ids")}
+    assert (model(**row, use_cache=False).logits[0, -3:] - expected).abs().max() > 1e-3
+
+
+def emptied(model):
+    """As DeepSpeed leaves the weights between steps."""
+    for weight in model.parameters():
+        weight.data = torch.empty(0)
+    return model
+
+
+def not_a_number(model):
+    """As memory that no weights were loaded into may be."""
+    for weight in model.parameters():
+        weight.data.fill_(torch.nan)
+    return model
+
+
+@pytest.mark.parametrize("unload", [lambda model: model.to("meta"), emptied, not_a_number])
+def test_a_model_without_its_weights_is_judged_by_its_architecture(unload):
+    model, samples = tiny("llama"), samples_with(None)[:3]
+    collate = PackedCollator(unload(tiny("llama")))
+    expected = torch.cat([alone(model, sample).logits for sample in samples], dim=1)
+    assert_close(model(**collate(samples)).logits, expected)
+    with pytest.raises(CollateError, match="cross from one document"):
+        PackedCollator(unload(tiny("lfm2", **GROUPED, layer_types=["conv", "full_attention"])))
+
+
+def test_pretrained_distilgpt2_packs_in_float16():
+    model, tokenizer = pretrained("distilbert/distilgpt2", "CausalLM", dtype=torch.float16)
+    samples = [{"input_ids": tokenizer.encode(text)} for text in TEXTS[:2]]
+    packed = model(**PackedCollator(model)(samples)).logits
+    expected = torch.cat([alone(model, sample).logits for sample in samples], dim=1)
+    assert_close(packed, expected, atol=0, rtol=2e-2)
+
+
+@pytest.mark.parametrize(("installed", "is_refused"), [("4.57.6", True), ("5.100.0.dev0", False)])
+def test_an_old_transformers_is_refused_on_import(installed, is_refused, monkeypatch):
+    monkeypatch.setattr(version.metadata, "version", lambda _: installed)
+    monkeypatch.delitem(sys.modules, "collatekit.hf")
+    monkeypatch.setattr("collatekit.hf", sys.modules["collatekit"].hf)  # to be put back
+    with pytest.raises(ImportError, match="Fix: pip install") if is_refused else nullcontext():
+        __import__("collatekit.hf")
+    assert f'"transformers>={version.LOWEST}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def tokenizers_own(samples):
@@ -138,3 +234,31 @@ def test_predict_says_that_it_leaves_out_the_mean_loss():
     with pytest.warns(UserWarning, match="leaves out the loss"):
         [result] = predict(tiny("gpt2"), samples_with(hide_prompt)[:1], PAD_BOTH)
     assert list(result) == ["logits"]
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "pad", "is_quick"),
+    [
+        ("distilbert/distilgpt2", "SequenceClassification", Pad(49), True),
+        ("distilbert/distilgpt2", "SequenceClassification", Pad(), False),
+        ("distilbert/distilgpt2", "CausalLM", Pad(side="left"), False),
+        ("google-t5/t5-small", "TextEncoding", Pad(), True),
+    ],
+)
+def test_predict_is_exact_on_pretrained_models(name, task, pad, is_quick, recwarn):
+    model, tokenizer = pretrained(name, task, pad_token_id=49)
+    samples = [{"input_ids": tokenizer.encode(text)} for text in TEXTS]
+    results = predict(model, samples, Collate({"input_ids": pad}, plain=True, masks=MASKS))
+    expected = [alone(model, sample)[0][0] for sample in samples]
+    assert_close([result[0] for result in results], expected, atol=1e-3, rtol=1e-4)
+    assert sum("predict ran" in str(x.message) for x in recwarn) == (not is_quick)
+
+
+@pytest.mark.parametrize("task_type", [None, "CAUSAL_LM"])
+def test_a_peft_model_predicts_and_packs(task_type):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type=task_type, target_modules=["q_proj"], init_lora_weights=False)
+    model, samples = peft.get_peft_model(tiny("llama"), lora).eval(), samples_with(None)
+    expected = [alone(model, sample).logits[0] for sample in samples]
+    assert_close([result.logits for result in predict(model, samples, PAD_IDS)], expected)
+    assert_close(model(**PackedCollator(model)(samples)).logits[0], torch.cat(expected))

@@ -1,0 +1,57 @@
+"""What a transformers model's class and config say about it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._core.records import is_from
+
+IGNORE = -100
+
+
+def transformers_model_in(model: nn.Module) -> Any:
+    """The model inside wrappers such as peft's, or None if there is none."""
+    for module in model.modules():
+        if is_from(type(module), "transformers.modeling_utils", "PreTrainedModel"):
+            return module
+    return None
+
+
+def is_causal_lm(model: nn.Module) -> bool:
+    inner = transformers_model_in(model)
+    return inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
+
+
+def count_targets(model: nn.Module, batch: Mapping[str, Any]) -> int:
+    """How many terms the batch's mean loss has: its labels, or its samples if it has none."""
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor):
+        return next(len(x) for x in batch.values() if isinstance(x, Tensor) and x.dim())
+    if labels.dim() > 1 and is_causal_lm(model):
+        labels = labels[..., 1:]  # nothing predicts the first token
+    return int((labels != IGNORE).sum())
+
+
+# These limits lie at thousands of tokens, where a trial would cost too much.
+
+
+def longest_packed_document(config: Any) -> float:
+    """Past this length, RoPE changes its frequencies for all documents of the row."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [settings for settings in rope.values() if isinstance(settings, Mapping)]
+    limits = [math.inf]
+    for settings in by_layer_type or [rope]:
+        if "dynamic" in settings.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+        elif settings.get("rope_type") == "longrope":
+            limits.append(settings["original_max_position_embeddings"])
+    return min(limits)
+
+
+def longest_packed_row(config: Any) -> float:
+    """Past this length, temperature tuning starts. It counts along the row, not the document."""
+    config = config.get_text_config()
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
