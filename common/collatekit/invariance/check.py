@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from ..batch import to_device
+from ..inference.calling import explaining_moved_lengths
 from . import report
 from .batches import Batches, CollateFn, in_float64
 from .compare import IN_TRAINING, Comparer, Comparison
 from .cure import Forward, padded_in, with_padded_arguments
 from .report import InvarianceReport
-from .sandbox import is_batch_norm, random_states, sandbox, set_training
+from .sandbox import is_batch_norm, keeping_random_state, random_states, sandbox, set_training
 
 # Relative. Looser than float64 needs, since many models take a softmax in float32 regardless.
 TOLERANCE = 1e-5
@@ -50,7 +51,7 @@ def check_invariance(
     outcome = _in_best_precision(model, samples, collate, call, gradients)
     if outcome.ok or not outcome.checked:
         return outcome
-    with torch.random.fork_rng([]):
+    with keeping_random_state(model):
         if not padded_in(collate(samples)):
             return outcome
     cure = _try_masked(model, samples, collate, call, gradients)
@@ -85,9 +86,10 @@ def _in_best_precision(
     def check(double: bool, trim: bool) -> InvarianceReport:
         def run(batch: Any) -> Any:
             batch = to_device(batch, parameters[0].device) if parameters else batch
-            return call(model, in_float64(batch) if double else batch)
+            with explaining_moved_lengths():
+                return call(model, in_float64(batch) if double else batch)
 
-        with torch.random.fork_rng([]):
+        with keeping_random_state(model):
             batches = Batches(samples, collate, trim)
         training = [module for module in model.modules() if module.training]
         with sandbox(model, double):
@@ -136,14 +138,15 @@ def _comparisons(
         unseen.append("training mode, since the model is in evaluation mode")
     else:
         set_training(training)
-        before = random_states()
+        before = random_states(comparer.model)
         try:
             result = comparer.with_alone(IN_TRAINING) if comparer.has_changed() else None
         except _FAILURES as error:
             unseen.append(f"training mode, which raises {type(error).__name__}")
         else:
             differs = result is not None and result.error > comparer.tolerance
-            if differs and (random_states() != before or not comparer.is_repeatable()):
+            has_drawn = random_states(comparer.model) != before
+            if differs and (has_drawn or not comparer.is_repeatable()):
                 unseen.append("training mode, which is random beyond its dropout")
             else:
                 yield result

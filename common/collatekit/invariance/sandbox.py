@@ -5,7 +5,7 @@ import pickle
 import random
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,10 +42,47 @@ def set_training(modules: list[nn.Module]) -> None:
         module.training = not (is_random or named_so or is_batch_norm(module))
 
 
-def random_states() -> bytes:
-    devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    own = [state.tolist() for state in (torch.get_rng_state(), *devices)]
+def _accelerators_of(model: nn.Module) -> list[torch.device]:
+    devices = {x.device for x in (*model.parameters(), *model.buffers())}
+    return sorted((device for device in devices if device.type not in ("cpu", "meta")), key=str)
+
+
+def random_states(model: nn.Module) -> bytes:
+    states = [torch.get_rng_state()]
+    for device in _accelerators_of(model):
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    own = [state.tolist() for state in states]
     return pickle.dumps((own, random.getstate(), np.random.get_state()))
+
+
+@contextmanager
+def keeping_random_state(model: nn.Module) -> Iterator[None]:
+    """Put torch's generators back afterwards: the CPU's, and those of the model's devices."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([]))
+        for device in _accelerators_of(model):
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
+@contextmanager
+def _exact_kernels() -> Iterator[None]:
+    """cuDNN's RNNs have no backward pass in evaluation mode, and TF32 rounds as float16 does."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    with ExitStack() as stack:
+        stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+        cudnn.enabled = False
+        if matmul.fp32_precision == "tf32":
+            # torch has two ways to ask for it, and raises an error if they are mixed.
+            try:
+                before = torch.get_float32_matmul_precision()
+            except RuntimeError:
+                stack.callback(setattr, matmul, "fp32_precision", "tf32")
+                matmul.fp32_precision = "ieee"
+            else:
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        yield
 
 
 def _wake(parameter: Tensor, generator: torch.Generator) -> None:
@@ -79,7 +116,6 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
     tables += [value for table in tables for value in table.values() if type(value) is dict]
     contents = [dict(table) for table in tables]  # with the buffers, which a pass may replace
     was_training, dtype = model.training, torch.float64 if double else torch.get_default_dtype()
-    devices = {x.device.index for x in tensors if x.is_cuda}
     try:
         for x in tensors:
             x.grad = None
@@ -92,7 +128,8 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
             parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
         model.eval()
         with (
-            torch.random.fork_rng(devices),
+            keeping_random_state(model),
+            _exact_kernels(),
             torch.enable_grad(),
             default_dtype(dtype),
             _NoDropout(),
