@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,11 @@ class PackedCollator:
     _other_inputs: Sequence[str] = ("token_type_ids",)
     _longest_document = _longest_row = math.inf
 
+    def __new__(cls, *_arguments: Any, **_options: Any) -> "PackedCollator":
+        if "transformers" in sys.modules:  # here, so that it holds for an unpickled one too
+            let_trainer_serve(PackedCollator)
+        return super().__new__(cls)
+
     def __init__(self, model: Any) -> None:
         if isinstance(model, nn.DataParallel):
             raise data_parallel_error()
@@ -53,7 +59,6 @@ class PackedCollator:
         self._other_inputs = [name for name in arguments if name not in _MADE_HERE]
         self._longest_document = longest_packed_document(inner.config)
         self._longest_row = longest_packed_row(inner.config)
-        let_trainer_serve(PackedCollator)
 
     def __call__(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         for position, sample in enumerate(samples):

@@ -41,8 +41,8 @@ def _trial(model: Any, row: dict[str, Tensor]) -> str:
         return embedded[-1].clone()
 
     def logits_of_second(batch: dict[str, Any]) -> Tensor:
-        logits = model(**to_device(batch, embedding.weight.device))[0]  # [1, N, V]
-        return logits[0, -len(SECOND) :].float()
+        output = model(**to_device(batch, embedding.weight.device), return_dict=True)
+        return output.logits[0, -len(SECOND) :].float()
 
     with evaluating(model):
         alone = logits_of_second({"input_ids": torch.tensor([SECOND]), "use_cache": False})
@@ -76,7 +76,7 @@ def _with_random_weights(model: Any) -> Any:
         config._attn_implementation = "eager"
     config._experts_implementation = "eager"
 
-    def without_memory(_module: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter:
+    def without_memory(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or weight.dim() < 2:
             return weight
         return nn.Parameter(weight.to("meta"), requires_grad=False)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..inference.inputs import Batch
 from .models import count_targets
 from .patching import setting
 
@@ -32,7 +33,8 @@ class EqualWeights:
         total = 0
         for indices in filter(len, strata):
             sample = loader.dataset[int(indices[len(indices) // 2])]
-            total += len(indices) * count_targets(self.model, loader.collate_fn([dict(sample)]))
+            batch = Batch(loader.collate_fn, [sample]).for_model()
+            total += len(indices) * count_targets(self.model, batch)
         steps = len(loader) * self.args.world_size / self.args.gradient_accumulation_steps
         self._mean_targets = max(total, 1) / max(steps, self.args.world_size)
 

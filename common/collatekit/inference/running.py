@@ -173,7 +173,7 @@ def _bare_shapes(output: Any, path: Path = ()) -> dict[Path, tuple[int, ...]]:
     """The shapes of an output's tensors, but for those that it has listed by sample."""
     if isinstance(output, Tensor | np.ndarray):
         return {path: tuple(output.shape)}
-    shapes = {}
+    shapes: dict[Path, tuple[int, ...]] = {}
     if record_kind(type(output)):
         for key, field in fields_of(output).items():
             shapes |= _bare_shapes(field, (*path, key))

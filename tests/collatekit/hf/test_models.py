@@ -97,6 +97,13 @@ def test_a_model_that_counts_its_own_positions_is_refused():
         PackedCollator(model)
 
 
+def test_experts_that_report_their_own_loss_are_accepted():
+    model = tiny("mixtral", output_router_logits=True, **GROUPED)
+    samples = samples_with(None)[:3]
+    expected = torch.cat([alone(model, sample).logits for sample in samples], dim=1)
+    assert_close(model(**PackedCollator(model)(samples)).logits, expected)
+
+
 def test_a_frozen_model_in_half_precision_is_accepted():
     collate = PackedCollator(tiny("llama").bfloat16().requires_grad_(False))
     sample = {"input_ids": [3, 4], "attention_mask": [1, 1], "text": "as tokenizers leave it"}
