@@ -65,6 +65,8 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
         tensors = tensors[:1]
     elif name_of(func).startswith("new_"):
         tensors = tensors[1:]
+    elif func is torch.autograd.grad:  # of a sum, each sample's gradient is its own
+        tensors = []
     kind = kind_of(tensors, notes)
     if kind is Mixed.TOTAL and func in _TO_PYTHON:
         notes.has_read_a_total = True

@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -52,7 +53,7 @@ def _copy(value: Any) -> Any:
     """Containers, buffers and other plain tensors are copied. Parameters and objects are not."""
     if type(value) is Tensor:
         return value.clone()
-    if not isinstance(value, dict | list | set):
+    if type(value) not in (dict, OrderedDict, defaultdict, list, deque, set):
         return value
     own: Any = copy.copy(value)
     if not isinstance(value, set):

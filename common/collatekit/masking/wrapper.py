@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._core.records import leaves
-from ..containers import Padded
+from ..containers import Packed, Padded
 from . import torch_private
 from .advice import describe, explained
 from .boundary import on_the_side_of
@@ -146,9 +146,8 @@ def _check_call(values: list[Any], batches: list[Padded]) -> None:
             "Fix: export the model itself, and run the export on one sample at a time."
         )
     for value in values:
-        if type(value) is not Padded and Padded in map(
-            type, leaves(getattr(value, "__dict__", {}))
-        ):
+        held = [] if isinstance(value, Padded | Packed) else leaves(getattr(value, "__dict__", {}))
+        if Padded in map(type, held):
             raise UnsupportedOperation(
                 f"masked(model) can't reach the Padded inside a {type(value).__name__}.\n"
                 "Fix: pass it as an argument of its own, or in a dict, a tuple or a dataclass."

@@ -234,13 +234,15 @@ def test_what_cannot_be_exact_is_refused_by_operation_and_module(words):
         masked(model)(pad(images()))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_cannot_slip_past():
-    def pool(x):
-        return x.mean((2, 3))
+    unit = torch.jit.CompilationUnit("def pool(x):\n    return x.mean((2, 3))\n")
+    with pytest.raises(UnsupportedOperation, match="TorchScript"):
+        masked(Net(unit.pool).double())(pad(images()))
 
-    with pytest.raises(UnsupportedOperation):
-        masked(Net(torch.jit.script(pool)).double())(pad(images()))
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch can't script a module")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_is_refused():
     with pytest.raises(UnsupportedOperation, match=r'"step".*scripted'):
         masked(Net(torch.jit.script(nn.ReLU())))
 

@@ -80,6 +80,9 @@ HARMLESS = {
     "a dtype": lambda x: x.to(x.mean()) + x.mean().new_ones(4),
     "a length": lambda x: x[:, : torch.ones_like(x[..., 0]).long().sum(1).max().item() * 9],
     "logged": logged,
+    "a gradient": lambda x: torch.autograd.grad((p := x.mean(1)).sin().sum(), p, create_graph=True)[
+        0
+    ],
 }
 
 
