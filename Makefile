@@ -17,7 +17,7 @@ test-lowest:
 	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
 	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | grep -v setuptools | sed 's/>=/==/' \
 		> .venv-lowest/lowest.txt
-	.venv-lowest/bin/python -m pip install -c .venv-lowest/lowest.txt -e ".[wandb,test]"
+	.venv-lowest/bin/python -m pip install -c .venv-lowest/lowest.txt -e ".[wandb,test,transformers]"
 	.venv-lowest/bin/python -m pytest -n 2
 
 # In another one, with the newest release of every package that the tests can use.
