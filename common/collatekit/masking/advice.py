@@ -5,6 +5,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from .boundary import enter, leave, new_pass
@@ -43,7 +44,7 @@ def _fix(runner: Runner, call: Call) -> str:
         choices = [_with_their_like(runner.model, needed), needed, *choices]
     for names in dict.fromkeys(choices):
         try:
-            with on_trial(runner.model, call):
+            with on_trial(runner.model, call, torch.is_grad_enabled()):
                 Runner(runner.model, names).run(copied_arguments(call))
         except Exception as error:
             failure = str(error)

@@ -33,7 +33,7 @@ def run_alone(
     split.reading = find_reading(split)
     _check_for_state(split)
 
-    outputs = _run_each(split)
+    outputs = _run_each(split, is_root)
     if kind_of(leaves([call, outputs]), current_pass()) in (Mixed.COUNT, Mixed.TOTAL):
         raise UnsupportedOperation(f"it {FLOWS_BACK}")
     with untracked():
@@ -68,20 +68,27 @@ def _check_for_state(split: SplitCall) -> None:
     split.learned[key] = True
 
 
-def _run_each(split: SplitCall) -> list[Any]:
+def _run_each(split: SplitCall, is_root: bool) -> list[Any]:
     if (step := current_pass().trial_order) is None:
-        return [_run_one(split, index) for index in range(split.count)]
+        return [_run_one(split, index, is_root) for index in range(split.count)]
     outputs = []
     for index in range(split.count)[::step]:
         with same_random_numbers(split.tensors):  # so that only state tells the orders apart
-            outputs.append(_run_one(split, index))
+            outputs.append(_run_one(split, index, is_root))
     return outputs[::step]
 
 
-def _run_one(split: SplitCall, index: int) -> Any:
+def _run_one(split: SplitCall, index: int, is_root: bool) -> Any:
+    call = split.arguments(index)
+    given = [(x, leaves(x)) for x in (*call[0], *call[1].values()) if isinstance(x, dict | list)]
     try:
-        return split.run(split.arguments(index))
+        output = split.run(call)
     except UnsupportedOperation:
         raise
     except (RuntimeError, IndexError, ValueError) as error:
         raise UnsupportedOperation(f"sample {index} fails alone: {error}") from error
+    for container, before in given:  # the sample's own copy, of which the caller sees nothing
+        is_changed = list(map(id, leaves(container))) != list(map(id, before))
+        if is_changed and container is not output and not is_root:
+            raise UnsupportedOperation(f"it changes a {type(container).__name__} that it is given")
+    return output

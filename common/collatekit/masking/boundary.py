@@ -11,6 +11,7 @@ from ..batch import map_tensors
 from ..containers import Padded
 from ..rules import Pad
 from .axes import axis_of, batch_dim, is_ragged, real_mask, size_of
+from .counts import as_one_number, is_for_the_batch
 from .dispatch import untracked
 from .extent import BatchSize, Extent
 from .forward_pass import ForwardPass, current_pass
@@ -73,8 +74,14 @@ def tracked(data: Tensor, dims: Sequence[int], sizes: Sequence[Extent]) -> Tenso
 
 
 def leave(output: Any) -> Any:
+    if any(map(_is_count, leaves(output))):
+        output = mapped(output, lambda x: as_one_number(x) if _is_count(x) else x)
     with untracked():
         return map_tensors(output, to_padded)
+
+
+def _is_count(x: Any) -> bool:
+    return type(x) is Extent and x.counts_batch and (x.uniform or is_for_the_batch(x))
 
 
 def to_padded(x: Any) -> Any:
@@ -96,8 +103,10 @@ def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
     check_fresh(x)
     if (dim := batch_dim(x.axes)) is None and (isinstance(x, Apart) or is_ragged(*x.axes)):
         count = sample_count([x])
-        fits = (1, count) if current_pass().may_know_batch_size else (1,)
+        fits = (1, count) if current_pass().may_guess_the_batch_dim else (1,)
         rows = [d for d, n in enumerate(x.shape) if n in fits and not x.axes[d]]
+        if not is_ragged(*x.axes):  # it keeps its layout, so the caller will look in dim 0
+            rows = [d for d in rows if d == 0]
         if not rows:
             raise UnsupportedOperation("an output varies by sample, but has no batch dim")
         x = with_batch(x, dim := rows[0], axis_of(BatchSize(count)))

@@ -1,5 +1,6 @@
 """`compile=True`: one compiled graph for each padded shape and mode, made when it is first met."""
 
+import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -29,12 +30,17 @@ class Compiler:
         self.count = 0  # of the graphs, and of the keys that are given up
         self.untraceable: set[tuple[bool, bool]] = set()
         self.has_warned = False
+        self.lock = threading.RLock()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Compiler, (self.options,)  # a copy of the model makes its own graphs
 
     def __call__(self, runner: Runner, call: Call, uncompiled: Func) -> Any:
         """`uncompiled(runner, call)` is the way to fall back on."""
+        with self.lock:  # a trace swaps the model's tensors for copies, which no one else may see
+            return self._call(runner, call, uncompiled)
+
+    def _call(self, runner: Runner, call: Call, uncompiled: Func) -> Any:
         model = runner.model
         mode, state = (model.training, torch.is_grad_enabled()), None
         if mode in self.untraceable:

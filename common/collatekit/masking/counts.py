@@ -7,9 +7,12 @@ become the real positions of all samples, unless B has been divided out again.
 import math
 from typing import Any
 
+from torch import Tensor
+
 from .axes import batch_total
 from .extent import Extent, each, for_all
 from .table import UnsupportedOperation
+from .tape import widest_float
 
 
 def is_for_the_batch(count: Extent, meets_samples: bool = False) -> bool:
@@ -19,17 +22,25 @@ def is_for_the_batch(count: Extent, meets_samples: bool = False) -> bool:
     return not _agree(count, count.alone(divisors_too=meets_samples))
 
 
-def in_the_batch(count: Any) -> Any:
+def in_the_batch(count: Any, meets_samples: bool = False) -> Any:
     """The one number that `count` is for the whole batch."""
     alone, batch_size = count.alone(divisors_too=False), len(count.values)
     if _agree(count, alone * batch_size):
-        return batch_total(count)
-    if _agree(count, alone / batch_size):  # as in 1 / x.numel()
-        return 1 / batch_total(1 / count)
-    raise UnsupportedOperation(
-        "uses a number that is worked out from the size of the whole batch, and isn't a multiple "
-        "of it. Count with a tensor instead, as in torch.ones_like(x).sum()"
-    )
+        total = batch_total(count)
+        return total.to(widest_float()) if isinstance(total, Tensor) else total
+    if meets_samples:  # as in x / x.numel() ** 0.5
+        raise UnsupportedOperation(
+            "scales each sample by a number that counts the whole batch. For a sample's own count, "
+            "use x.shape[1:].numel()"
+        )
+    function, operands = count.formula  # as in 1 / x.numel(), or x.numel() - 1
+    return function(*map(as_one_number, operands))
+
+
+def as_one_number(number: Any) -> Any:
+    if type(number) is not Extent:
+        return number
+    return in_the_batch(number) if is_for_the_batch(number) else number.single()
 
 
 def _agree(first: Extent, second: Extent) -> bool:

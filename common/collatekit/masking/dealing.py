@@ -7,13 +7,41 @@ from torch import Tensor
 
 from .._core.records import leaves
 from .axes import has_batch
-from .plain_arguments import MOST_READINGS, Reading, readings, rows_of, value_at
+from .plain_arguments import MOST_READINGS, Path, Reading, readings, rows_of, value_at
 from .split_call import SplitCall
 from .table import UnsupportedOperation
 from .trials import same_outputs
 
 
 def find_reading(split: SplitCall) -> Reading:
+    reading = _reading(split)
+    sizes = {part.sizes for axis in split.axes for part in axis if part.is_padded}
+    for path, dim in reading.items():
+        value = value_at(split.call, path)
+        if isinstance(value, Tensor) and any(_is_padded(value.movedim(dim, 0), n) for n in sizes):
+            raise UnsupportedOperation(
+                f"a plain argument ({_described(value)}) holds padding, which a sample alone "
+                "doesn't have. Give it as a Padded. A mask can be left out"
+            )
+    return reading
+
+
+def _is_padded(rows: Tensor, sizes: tuple[int, ...]) -> bool:
+    """Whether along some dim each row turns to one constant, just where its sample ends."""
+    for dim in range(1, rows.dim()):
+        if rows.is_meta or rows.shape[dim] < max(sizes):
+            continue
+        for sided in (rows.movedim(dim, 1), rows.movedim(dim, 1).flip(1)):
+            value = sided[sizes.index(min(sizes)), -1].flatten()[0]
+            if rows.is_floating_point() and 0 < value.abs() < 1e4:  # no one pads with that
+                continue
+            pairs = list(zip(sided == value, sizes, strict=True))
+            if all(is_value[n:].all() and not is_value[n - 1].all() for is_value, n in pairs):
+                return True
+    return False
+
+
+def _reading(split: SplitCall) -> Reading:
     possible = readings(split.call, split.count) if has_batch(*split.axes) else [{}]
     if len(possible) == 1:
         return possible[0]
@@ -23,9 +51,13 @@ def find_reading(split: SplitCall) -> Reading:
     reading = _confirmed(split, possible)
     if reading is None:
         reading = _only_one(split, possible)
-    if _rows_differ(split, reading):  # equal rows would pass any trial
+    undecided = [path for path in reading if _has_equal_rows(split, reading, path)]
+    if not undecided:
         split.learned[key] = reading
-    return reading
+    # Equal rows pass any trial. As a table of weights, they have their gradients to get right.
+    weights = [p for p in undecided if getattr(value_at(split.call, p), "requires_grad", False)]
+    as_tables = {path: dim for path, dim in reading.items() if path not in weights}
+    return as_tables if weights and _confirmed(split, [as_tables]) is not None else reading
 
 
 def _probes(split: SplitCall) -> set[int]:
@@ -96,13 +128,12 @@ def _described(value: Any) -> str:
     return repr(value) if isinstance(value, int) else f"a {type(value).__name__} of {len(value)}"
 
 
-def _rows_differ(split: SplitCall, reading: Reading) -> bool:
+def _has_equal_rows(split: SplitCall, reading: Reading, path: Path) -> bool:
+    if isinstance(value_at(split.call, path), int):
+        return False
     calls = [rows_of(split.call, reading, [index]) for index in _probes(split)]
-    for path in (path for path in reading if not isinstance(value_at(split.call, path), int)):
-        first, *others = (leaves(value_at(call, path)) for call in calls)
-        if all(all(map(_is_equal, first, other)) for other in others):
-            return False
-    return True
+    first, *others = (leaves(value_at(call, path)) for call in calls)
+    return all(all(map(_is_equal, first, other)) for other in others)
 
 
 def _is_equal(a: Any, b: Any) -> bool:

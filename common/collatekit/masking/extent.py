@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 
 from .forward_pass import current_pass, in_forward_pass
@@ -102,6 +103,9 @@ class Extent:
     def __float__(self) -> float:
         return float(self.single())
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self.single())
+
     def __hash__(self) -> int:
         if not self.uniform:
             raise TypeError(f"{self!r} can't be a key")
@@ -140,16 +144,19 @@ def each(function: Callable[..., Any], *numbers: Any) -> Any:
     else:
         rows = (n.values if type(n) is Extent else repeat(n) for n in numbers)
         result = Extent(map(function, *rows))
-    if any(type(n) is BatchSize or (type(n) is Extent and n.counts_batch) for n in numbers):
+    is_count = (
+        function is operator.mul and BatchSize in map(type, numbers) and isinstance(result, int)
+    )
+    if is_count or any(type(n) is Extent and n.counts_batch for n in numbers):
         result.formula = function, numbers
     return result
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Extent, Any], Any]:
+def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[Extent, Any], Any]:
     def method(self: Extent, other: Any) -> Any:
         if not isinstance(other, Extent | numbers.Real):
             return NotImplemented
-        return each(function, self, other)
+        return each(function, other, self) if reflected else each(function, self, other)
 
     return method
 
@@ -158,7 +165,7 @@ def _add_operators() -> None:
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"):
         function = getattr(operator, f"__{name}__")
         setattr(Extent, f"__{name}__", _binary(function))
-        setattr(Extent, f"__r{name}__", _binary(lambda a, b, f=function: f(b, a)))  # type: ignore[misc]
+        setattr(Extent, f"__r{name}__", _binary(function, reflected=True))
     for name in ("ne", "lt", "le", "gt", "ge"):
         setattr(Extent, f"__{name}__", _binary(getattr(operator, name)))
     for unary in (operator.neg, abs, round, math.ceil, math.floor, math.trunc):

@@ -14,6 +14,8 @@ class ForwardPass:
     # Whether the model can have the batch size as a bare int: from `len(x)`, or from a plain
     # argument. Only then may a plain size that equals the batch size be taken for the batch.
     may_know_batch_size: bool = True
+    # Whether a module that ran alone gave a tensor with no batch dim, whatever its sizes are.
+    has_lost_the_batch_dim: bool = False
     # The sizes that a cache has taken for plain ints, and which it may hand back as those.
     cached_sizes: dict[int, Any] = field(default_factory=dict)
     # In a trial, the modules that run alone take their samples forwards (1) or backwards (-1).
@@ -22,8 +24,12 @@ class ForwardPass:
     # The rest is for totals.py.
     mixed: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
     has_read_a_total: bool = False
-    floats_used_since: list[Any] = field(default_factory=list)
+    numbers_used_since: list[float] = field(default_factory=list)
     nudge: float | None = None
+
+    @property
+    def may_guess_the_batch_dim(self) -> bool:
+        return self.may_know_batch_size and not self.has_lost_the_batch_dim
 
 
 _CURRENT: ContextVar[ForwardPass | None] = ContextVar("forward_pass", default=None)

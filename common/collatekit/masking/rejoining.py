@@ -22,20 +22,20 @@ from .views import as_view_of, shares_memory
 def rejoined(split: SplitCall, place: int, results: Sequence[Any], is_root: bool) -> Any:
     """`results` has each sample's value at one `place` of the module's output."""
     first = results[0]
+    if len({isinstance(result, Tensor) for result in results}) > 1:
+        raise UnsupportedOperation("the samples' outputs differ in their structure")
     if not isinstance(first, Tensor):
         return join(results) if isinstance(first, int | float | str | None) else list(results)
     if split.count > 1 and all(result is first for result in results):
         return first
 
     like = _ragged_axes(split, place, first)
-    dim, is_new = _batch_dim(split, place, results)
-    if dim is None and first.dim() == 0:
+    dim = _batch_dim(split, place, results)
+    # A scalar may be a squeezed score. But a loss over the batch can't be made from the samples'.
+    if first.dim() == 0 and not (is_root and _growth_in_a_batch(split, place, first)):
         raise UnsupportedOperation("its output is a scalar, which can't be joined by sample")
     if dim is None and is_root:  # the caller gets them stacked
-        dim, is_new = 0, True
-    if dim is not None and is_new:
-        results = [result.unsqueeze(dim) for result in results]
-        like.insert(dim, ())
+        results, like, dim = [result[None] for result in results], [(), *like], 0
     if dim is not None:
         like[dim] = _fitting_axis(split, results, dim)
 
@@ -45,25 +45,35 @@ def rejoined(split: SplitCall, place: int, results: Sequence[Any], is_root: bool
             if shares_memory(first, split.own[id(x)][0]) and not write_count(first):
                 as_view_of(x, joined)
     if type(joined) is Apart and has_batch(*split.axes):
-        current_pass().may_know_batch_size = False  # so that none of its dims passes for the batch
+        current_pass().has_lost_the_batch_dim = True
     return joined
 
 
-def _batch_dim(split: SplitCall, place: int, results: Sequence[Tensor]) -> tuple[int | None, bool]:
-    """Where an output has its batch dim, and whether a batch of one has it squeezed away."""
+def _batch_dim(split: SplitCall, place: int, results: Sequence[Tensor]) -> int | None:
+    """The dim of an output that grows with the batch, if there is one."""
     if not has_batch(*split.axes):
-        return None, False
-    first = results[0]
-    if (key := _key("batch dim", split, place, first)) not in split.learned:
-        rows = next(n for n in count(2) if n not in first.shape)
-        call = split.batch_of(0, split.reading, [0] * rows)
-        split.learned[key] = _dims_that_change(split, call, place, first)
-    dims, is_new = split.learned[key]
-    if is_new:
-        return dims[0], True
+        return None
+    fitting = [dim for dim in range(results[0].dim()) if _fitting_axis(split, results, dim)]
+    if not fitting:
+        return None
+    growth = _growth_in_a_batch(split, place, results[0])
+    if growth and len(growth) == results[0].dim() and any(growth):
+        return next((dim for dim in fitting if growth[dim]), None)
     # A module that takes no batch, or ignores it, may still keep a dim for its batch of one.
-    dims = range(first.dim()) if dims is None else dims or [0]
-    return next((dim for dim in dims if _fitting_axis(split, results, dim)), None), False
+    is_ragged_output = len({result.shape for result in results}) > 1
+    return fitting[0] if fitting[0] == 0 or is_ragged_output else None
+
+
+def _growth_in_a_batch(split: SplitCall, place: int, output: Tensor) -> list[bool] | None:
+    """For each dim that the output has in a batch, whether it grows with it. None if that fails."""
+    if (key := _key("batch dim", split, place, output)) not in split.learned:
+        rows = next(n for n in count(2) if n not in output.shape)
+        shape = _shape_on_trial(split, split.batch_of(0, split.reading, [0] * rows), place)
+        alone = [*output.shape, *[1] * len(shape or ())]
+        split.learned[key] = shape and [
+            n == own * rows for n, own in zip(shape, alone, strict=False)
+        ]
+    return split.learned[key]
 
 
 def _fitting_axis(split: SplitCall, results: Sequence[Tensor], dim: int) -> Axis:
@@ -81,9 +91,9 @@ def _ragged_axes(split: SplitCall, place: int, first: Tensor) -> list[Axis]:
         return like
     if (key := _key("ragged dims", split, place, first)) not in split.learned:
         calls = (split.arguments(0, change=_resized(factor)) for factor in (0.5, 2))
-        tries = (_dims_that_change(split, call, place, first) for call in calls)
-        found = (dims for dims, is_new in tries if dims is not None and not is_new)
-        split.learned[key] = next(found, [])
+        shapes = (_shape_on_trial(split, call, place) for call in calls)
+        shape = next((s for s in shapes if s is not None and len(s) == first.dim()), first.shape)
+        split.learned[key] = [dim for dim, size in enumerate(shape) if size != first.shape[dim]]
     return replaced(like, split.learned[key], axis_of(Extent([1])))
 
 
@@ -91,18 +101,10 @@ def _key(question: str, split: SplitCall, place: int, output: Tensor) -> tuple[A
     return question, place, output.dim(), *(batch_dim(x.axes) for x in split.tensors)
 
 
-def _dims_that_change(
-    split: SplitCall, call: Call, place: int, output: Tensor
-) -> tuple[list[int] | None, bool]:
-    """The dims of `output` that `call` changes, and whether it adds them. None if it fails."""
+def _shape_on_trial(split: SplitCall, call: Call, place: int) -> list[int] | None:
     outputs = split.trial(call) or []
-    if place >= len(outputs) or not isinstance(outputs[place], Tensor):
-        return None, False
-    old, new = output.shape, outputs[place].shape
-    if len(new) == len(old):
-        return [dim for dim in range(len(old)) if new[dim] != old[dim]], False
-    added = [dim for dim in range(len(new)) if new[:dim] + new[dim + 1 :] == old]
-    return (added, True) if added else (None, False)
+    has_tensor = place < len(outputs) and isinstance(outputs[place], Tensor)
+    return list(outputs[place].shape) if has_tensor else None
 
 
 def _resized(factor: float) -> Func:

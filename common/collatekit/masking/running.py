@@ -32,7 +32,7 @@ class Runner:
         key = "the order doesn't matter", self.model.training
         before = None if key in self.learned else self._kept_by_alone_modules()
         output, notes = self._one_pass(call)
-        if notes.floats_used_since:
+        if notes.numbers_used_since:
             self._check_totals_in_python(call, notes)
         if before is not None and before[0] != self._kept_by_alone_modules()[0]:
             self._check_order(call, key)
@@ -65,14 +65,15 @@ class Runner:
         return None
 
     def _check_totals_in_python(self, call: Call, notes: ForwardPass) -> None:
-        """A total has become a Python float, which can't be followed. So it is nudged instead.
+        """A total has become a Python number, which can't be followed. So it is nudged instead.
 
-        If the samples then meet other floats than before, it has flowed back into them.
+        If the numbers that the samples then meet keep changing with it, it has flowed back into
+        them. One change may just be the other branch of an `if`.
         """
-        if (key := ("floats are constant", len(notes.floats_used_since))) in self.learned:
+        if (key := ("numbers are constant", len(notes.numbers_used_since))) in self.learned:
             return
-        plain, nudged = (self._trial(call, nudge=nudge) for nudge in (0, 1e-6))
-        if plain and nudged and plain[1].floats_used_since != nudged[1].floats_used_since:
+        trials = (self._trial(call, nudge=nudge) for nudge in (0, 1e-6, 1e-3, 1, 2))
+        if len({repr(trial[1].numbers_used_since) for trial in trials if trial}) > 2:
             raise UnsupportedOperation(f"a number from .item() or float() {totals.FLOWS_BACK}")
         self.learned[key] = True
 

@@ -119,7 +119,7 @@ def with_batch(x: Tensor, dim: int, axis: Axis) -> Tensor:
         return join(rows, axes)
     if is_ragged(axis):
         raise UnsupportedOperation("meets a dim in which the batch is merged with a ragged one")
-    if not current_pass().may_know_batch_size:
+    if not current_pass().may_guess_the_batch_dim:
         raise UnsupportedOperation("lines the batch up with a dim that only happens to be as long")
     count, only = len(x.samples), replaced([()] * x.dim(), [dim], axis)
     rows = [samples_of(tag(s.expand(shape), only), count)[i] for i, s in enumerate(x.samples)]

@@ -4,10 +4,14 @@ A graph has their values built in, so it serves only for as long as they stay th
 """
 
 import dis
+import gc
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -19,6 +23,7 @@ from .state import CONSTANT
 Executed = dict[CodeType, dict[str, Any]]  # each function that ran, with its globals
 
 _MISSING = object()
+_CACHED_FUNCTION = type(cache(len))
 _LIBRARIES = {"torch", "numpy", __name__.rsplit(".", 2)[0], *sys.stdlib_module_names}
 
 
@@ -56,6 +61,12 @@ class Surroundings:
             for instruction in dis.get_instructions(code):
                 if instruction.opname == "LOAD_GLOBAL" and instruction.argval in table:
                     self._watch(instruction.argval, partial(table.get, instruction.argval))
+                elif instruction.opname == "IMPORT_NAME":
+                    self._visit(instruction.argval, sys.modules.get(instruction.argval))
+        if self._names & {"environ", "getenv"}:
+            self._watch_entries(
+                os.environ, {n for n in self._names if str(n).isupper() and type(n) is str}
+            )
         for module in model.modules():
             self._visit("its class", type(module))
             for name in self._names & vars(module).keys():
@@ -84,10 +95,14 @@ class Surroundings:
         self._seen[id(value)] = value
         if isinstance(value, np.ndarray):
             self._watch(name, value.tobytes)
-        elif isinstance(value, dict | list | set | tuple):
+        elif isinstance(value, dict | list | set | tuple | deque):
             self._places.append((name, partial(_contents, value), _contents(value)))
             for part in _contents(value):
                 self._visit(name, part)
+        elif isinstance(value, ContextVar):
+            self._watch(name, partial(value.get, _MISSING))
+        elif isinstance(value, _CACHED_FUNCTION):  # for the objects that it has returned
+            self._visit_held(name, gc.get_referents(value))
         elif isinstance(value, MethodType):
             self._visit(name, (value.__self__, value.__func__))
         elif isinstance(value, partial):
@@ -100,6 +115,7 @@ class Surroundings:
             self._visit_object(value)
 
     def _visit_function(self, function: FunctionType) -> None:
+        self._watch_entries(vars(function), self._names & vars(function).keys())
         if function.__code__ in self._executed:
             self._visit(function.__name__, (function.__defaults__, function.__kwdefaults__))
         for name, cell in zip(
@@ -123,7 +139,7 @@ class Surroundings:
         self._visit("its class", type(value))
         table = getattr(value, "__dict__", {})
         names = self._names & table.keys()
-        if isinstance(value, nn.Module):  # one that is no part of the model
+        if isinstance(value, nn.Module | Collection):  # code of torch or Python reads inside these
             names = set(table)
         elif self._names & {"getattr", "vars", "__dict__"}:  # so any name may be read
             names |= {name for name, part in table.items() if isinstance(part, CONSTANT)}
@@ -142,9 +158,9 @@ class _Contents(list[Any]): ...
 
 
 def _contents(container: Any) -> _Contents:
-    return _Contents(
-        [*container, *container.values()] if isinstance(container, dict) else container
-    )
+    if isinstance(container, dict):  # past a subclass's own methods, which may load things lazily
+        return _Contents([*dict.keys(container), *dict.values(container)])
+    return _Contents(container)
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -6,9 +6,9 @@ and nothing tells which its author meant. As a loss it is returned, and the batc
 """
 
 from enum import IntEnum
+from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core.records import leaves
 from . import table
 from .axes import has_batch
-from .extent import find
+from .extent import Extent, find
 from .forward_pass import ForwardPass
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
 from .tensor import Apart, Ragged
@@ -34,15 +34,16 @@ class Mixed(IntEnum):
 
 _REDUCTIONS = set(
     named(
-        "sum nansum mean nanmean prod max min amax amin aminmax logsumexp count_nonzero median "
-        "nanmedian quantile nanquantile var std var_mean std_mean norm vector_norm dist trace",
+        "sum nansum mean nanmean prod max min amax amin aminmax logsumexp count_nonzero argmax "
+        "argmin median nanmedian quantile nanquantile var std var_mean std_mean norm vector_norm "
+        "dist trace",
         *(getattr(F, name) for name in dir(F) if name.endswith(("_loss", "entropy", "_logits"))),
         F.kl_div,
     )
 )
 _SELECTIONS = set(named("__getitem__ masked_select"))
-_TO_PYTHON = set(named("item __float__ tolist numpy __array__"))
-_FLOATS = float, np.floating
+_TO_PYTHON = set(named("item __float__ __int__ tolist numpy __array__"))
+_TO_TENSOR = set(named("tensor as_tensor new_tensor"))
 # Of their other tensor these read only the shape or the dtype, as `new_zeros` does of its own.
 _CONVERSIONS = set(named("to type_as expand_as view_as reshape_as"))
 
@@ -68,18 +69,20 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
     elif func is torch.autograd.grad:  # of a sum, each sample's gradient is its own
         tensors = []
     kind = kind_of(tensors, notes)
-    if kind is Mixed.TOTAL and func in _TO_PYTHON:
+    if kind in (Mixed.COUNT, Mixed.TOTAL) and func in _TO_PYTHON:
         notes.has_read_a_total = True
-        if notes.nudge is not None:
-            args = (args[0].cpu().double() * (1 + notes.nudge) + notes.nudge**2, *args[1:])
+        args = (_nudged(args[0], notes.nudge), *args[1:])
 
     result = call(func, args, kwargs)
     outputs = find([args[:1] if is_in_place(func, kwargs) else result], Tensor)
     reaches_samples = any(
         isinstance(x, Ragged) and (any(x.axes) or type(x) is Apart) for x in outputs
     )
-    if notes.has_read_a_total and (reaches_samples or not tensors):
-        notes.floats_used_since += [x for x in leaves((args, kwargs)) if isinstance(x, _FLOATS)]
+    if notes.has_read_a_total and (
+        (reaches_samples and _is_arithmetic(func)) or func in _TO_TENSOR
+    ):
+        numbers = [x for x in leaves((args, kwargs)) if type(x) is not Extent]
+        notes.numbers_used_since += [float(x) for x in numbers if isinstance(x, Real)]
     if reaches_samples:
         _check(func, kind, outputs)
     elif outputs and (kind := _kind_of_result(func, args, kwargs, tensors, kind)):
@@ -88,6 +91,18 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
                 is_float_now = kind is Mixed.COUNT and x.is_floating_point()
                 notes.mixed[storage_of(x)] = Mixed.TOTAL if is_float_now else kind
     return result
+
+
+def _nudged(total: Tensor, nudge: float | None) -> Tensor:
+    if nudge is None or total.dtype == torch.bool:
+        return total
+    precise = total.detach().cpu().double()
+    moved = precise + nudge * (1 + precise.abs())
+    return moved if total.is_floating_point() else moved.to(total.dtype)
+
+
+def _is_arithmetic(func: Func) -> bool:
+    return table.HANDLERS.get(func) in table.POSITIONWISE
 
 
 def kind_of(values: list[Any], notes: ForwardPass) -> Mixed | None:
@@ -105,8 +120,7 @@ def _check(func: Func, kind: Mixed | None, outputs: list[Tensor]) -> None:
             "count the real positions of all samples, use x.numel() or x.size(0) * x.size(1)"
         )
     # A total of integers may be a size, as in x[:, : lengths.max()]. Arithmetic with it is not.
-    is_arithmetic = table.HANDLERS.get(func) in table.POSITIONWISE
-    if kind is Mixed.TOTAL or (kind is Mixed.COUNT and is_arithmetic):
+    if kind is Mixed.TOTAL or (kind is Mixed.COUNT and _is_arithmetic(func)):
         raise UnsupportedOperation(f"{name_of(func)} {FLOWS_BACK}")
 
 

@@ -98,5 +98,5 @@ def _is_close(x: Tensor, y: Tensor) -> bool:
         return torch.equal(x, y)
     # Kernels round differently for another batch size, and a deep model adds that up.
     tolerance = torch.finfo(x.dtype).eps ** 0.5
-    scale = float(x.abs().nan_to_num(0, 0).max())
+    scale = float(x.detach().abs().nan_to_num(0, 0).max())
     return torch.allclose(x, y, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -17,7 +17,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from collatekit import Padded, UnsupportedOperation, masked
+from collatekit import Pad, Padded, UnsupportedOperation, masked
 from collatekit.masking.trials import on_trial
 
 from .helpers import Model, assert_exact_in_time, assert_same, pad_time, sequences
@@ -139,14 +139,15 @@ def rows_alone(model, samples, *plain):
     return [model(x[None], *own) for x, *own in zip(samples, *plain, strict=True)]
 
 
-@pytest.mark.parametrize("alone", ["", "pool", None])
 @pytest.mark.parametrize("with_labels", [True, False])
-def test_a_bare_squeeze_does_not_give_the_diagonal(alone, with_labels):
+def test_a_bare_squeeze_does_not_give_the_diagonal(with_labels):
     pool = Model(lambda m, x: Loop()(x).mean(1).squeeze())
     model = Model(lambda m, x, *labels: m.head(m.pool(x)), pool=pool, head=nn.Linear(3, 3))
     samples = sequences(LENGTHS, 3)
     batch = pad_time(samples), *[torch.arange(3)] * with_labels
-    together = masked(model, alone=advised(model, *batch) if alone is None else alone)(*batch)
+    with pytest.raises(UnsupportedOperation, match="no batch dim"):
+        masked(model, alone="pool")(*batch)
+    together = masked(model, alone=advised(model, *batch))(*batch)
     assert_same(model, list(together), rows_alone(model, samples))
 
 
@@ -159,6 +160,78 @@ def test_an_output_with_no_batch_dim_is_stacked_or_refused(with_labels):
     with pytest.raises(UnsupportedOperation, match=r'no batch dim.*\n.*alone=""'):
         masked(model, alone="pool")(*batch)
     assert_same(model, list(masked(model, alone="")(*batch)), rows_alone(model, samples))
+
+
+BAGS = {
+    "pooled": lambda x: x.squeeze(0).mean(0, keepdim=True),
+    "put back": lambda x: x.squeeze(0).relu().unsqueeze(0),
+    "a column": lambda x: x[0].mean(0)[:, None].expand(3, 3)[:, :1],
+    "a score": lambda x: Loop()(x).mean((1, 2)).squeeze(),
+}
+
+
+@pytest.mark.parametrize("name", BAGS)
+def test_a_module_for_one_bag_is_exact_with_the_advice(name):
+    def head(m, x):
+        return (x * m.scale).log_softmax(-1 if x.dim() and x.shape[-1] > 1 else 0) + x
+
+    pool = Model(lambda m, x: BAGS[name](x))
+    model = nn.Sequential(pool, Model(head, scale=nn.Parameter(torch.tensor(2.0))))
+    samples = sequences(LENGTHS, 3)
+    together = masked(model, alone=advised(model, pad_time(samples)))(pad_time(samples))
+    expected = [x[0] if x.shape[:1] == (1,) else x for x in rows_alone(model, samples)]
+    assert_same(model, list(together.unbind()), expected)
+
+
+def test_rows_that_a_module_merged_are_not_taken_for_the_batch():
+    rows = Model(lambda m, x: x.reshape(-1, 3))
+    model = Model(lambda m, x: m.rows(x).view(len(x), -1, 3).mean(1), rows=rows)
+    with pytest.raises(UnsupportedOperation, match="no batch dim"):
+        masked(model, alone="rows")(pad_time(sequences((3, 3, 3), 3)))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_plain_argument_that_holds_padding_is_refused(side):
+    model = Model(lambda m, x, other: x * other.double().mean(1)[:, None, None])
+    batch, wrapped = Pad(side=side, size=8)(sequences(LENGTHS)), masked(model, alone="")
+    for padded in (batch.mask, batch.data[..., 0], batch.mask * 107 - 100):
+        with pytest.raises(UnsupportedOperation, match="holds padding"):
+            wrapped(batch, padded)
+    features = torch.randn(3, 5)  # as wide as the longest sample, by chance
+    expected = rows_alone(model, batch.unbind(), features[:, None])
+    torch.testing.assert_close(wrapped(batch, features).unbind(), [x[0] for x in expected])
+
+
+def test_weights_that_start_at_zero_get_their_gradient():
+    add, bias = Model(lambda m, x, bias: (x + bias).sin()), nn.Parameter(torch.zeros(3))
+    model = Model(lambda m, x: m.add(x, 2 * m.bias), add=add, bias=bias)
+    assert_exact_in_time(model, sequences(LENGTHS, 3), alone="add")
+
+
+def test_a_change_to_an_argument_is_not_lost():
+    def forward(m, x):
+        m.double_it(features := {"x": m.linear(x)})
+        return features["x"]
+
+    double_it = Model(lambda m, features: features.update(x=features["x"] * 2))
+    model = Model(forward, double_it=double_it, linear=nn.Linear(4, 4))
+    with pytest.raises(UnsupportedOperation, match="changes a dict"):
+        masked(model, alone="double_it")(pad_time(sequences()))
+    assert_exact_in_time(model, sequences(), alone="")
+
+
+def test_an_output_that_only_some_samples_have_is_refused():
+    model = Model(lambda m, x: (x, x if x.size(1) > 2 else None))
+    with pytest.raises(UnsupportedOperation, match="differ in their structure"):
+        masked(model, alone="")(pad_time(sequences()))
+
+
+def test_a_model_that_takes_a_gradient_is_advised_to_run_alone():
+    def forces(m, x):
+        return torch.autograd.grad((h := m.linear(x)).sin().sum(), h, create_graph=True)[0]
+
+    model = Model(forces, linear=nn.Linear(4, 4))
+    assert_exact_in_time(model, sequences(), alone=advised(model, pad_time(sequences())))
 
 
 def by_zip(m, x, lengths):

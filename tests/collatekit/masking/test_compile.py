@@ -3,12 +3,18 @@ takes long. One tiny net goes through it, and with `--inductor` all of them do.
 """
 
 import copy
+import functools
+import os
 import pickle
 import random
 import shutil
+import sys
 import warnings
+from collections import ChainMap, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -203,6 +209,50 @@ def test_it_follows_changes_to_all_that_the_model_reads(monkeypatch):
     model.config.temperature = 1 / 2
     compiled(batch)
     assert backend.graphs == len(changes)
+
+
+SCALE = ContextVar("scale", default=1.0)
+
+
+@functools.lru_cache
+def cached_settings():
+    return SimpleNamespace(scale=1.0)
+
+
+def test_it_follows_settings_wherever_they_are_kept(monkeypatch):
+    def forward(self, x):
+        from some_settings import scale
+
+        x = x * scale * float(os.environ.get("SOME_SCALE", 1)) * SCALE.get() * forward.scale
+        return x * self.chain["scale"] * self.queue[0] * cached_settings().scale
+
+    module, forward.scale = ModuleType("some_settings"), 1.0
+    module.scale = 1.0
+    monkeypatch.setitem(sys.modules, "some_settings", module)
+    model = Model(forward, chain=ChainMap({}, {"scale": 1.0}), queue=deque([1.0]))
+    compiled, [batch] = masked(model, compile=TRACED), batches(1, value=0)
+    for change in [
+        lambda: None,
+        lambda: setattr(module, "scale", 2.0),
+        lambda: monkeypatch.setenv("SOME_SCALE", "3"),
+        lambda: SCALE.set(5.0),
+        lambda: setattr(forward, "scale", 7.0),
+        lambda: model.chain.update(scale=11.0),
+        lambda: model.queue.appendleft(13.0),
+        lambda: setattr(cached_settings(), "scale", 17.0),
+    ]:
+        change()
+        torch.testing.assert_close(compiled(batch).data, model(batch.data))
+
+
+def test_threads_that_trace_leave_the_model_its_parameters():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)).double()
+    before, compiled = list(model.parameters()), masked(model, compile=TRACED)
+    data = [Pad()(sequences((length, 2))) for length in range(3, 9)]
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(compiled, data))
+    assert list(map(id, model.parameters())) == list(map(id, before))
+    torch.testing.assert_close([x.data for x in outputs], [masked(model)(x).data for x in data])
 
 
 def test_a_model_that_changes_its_config_as_it_runs_is_not_compiled():

@@ -98,6 +98,7 @@ EXACT_FUNCTIONS = {
     "global response": lambda x: x / x.norm(p=2, dim=(2, 3), keepdim=True).mean(1, keepdim=True),
     "normalize": lambda x: F.normalize(x),
     "pool by shape": lambda x: F.avg_pool2d(x, x.size()[2:]).view(len(x), -1),
+    "pool by height": lambda x: F.avg_pool2d(x[:, :, :4], x[:, :, :4].size(2)),
     "view and mean": lambda x: x.view(x.size(0), x.size(1), -1).mean(2),
     "channels last": lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [4]).movedim(3, 1),
     "swap sides": lambda x: F.avg_pool2d(x.transpose(2, 3), (3, 1), 1, (1, 0)),

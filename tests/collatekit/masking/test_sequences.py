@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -202,6 +203,7 @@ LOSSES = {
     "by count": lambda x, y: x.square().sum() / x.numel() + x.sum() / (x.size(0) * x.size(1)),
     "by a quotient": lambda x, y: x.sum() / (x.numel() / x.size(2)),
     "by a reciprocal": lambda x, y: x.sum() * (1 / x.numel()),
+    "by more arithmetic": lambda x, y: x.sum() / (x.numel() - 1) + x.sum() * x.numel() ** -0.5,
     "by merged rows": lambda x, y: x.sum((0, 1)).sum() / (2 * x.flatten(0, 1).shape[0]),
     "by a mask's count": lambda x, y: (x[..., 0] * (y > 0)).sum() / (y > 0).sum().item(),
     "weighted sum": lambda x, y: 0.3 * x.mean() + x.std().log() * x.abs().max(),
@@ -348,3 +350,9 @@ def test_a_graph_cannot_read_past_a_samples_end_either():
     model(pad_time(sequences((5, 2))), torch.tensor([0, 0]))
     with pytest.raises(RuntimeError, match="out of bounds"):
         model(pad_time(sequences((5, 2))), torch.tensor([3, 3]))
+
+
+def test_numpy_takes_a_size_that_all_samples_share():
+    model = Model(lambda m, x: x + torch.from_numpy(np.arange(x.size(1)))[:, None])
+    samples = sequences((3, 3))
+    torch.testing.assert_close(masked(model)(pad_time(samples)).data, model(torch.stack(samples)))

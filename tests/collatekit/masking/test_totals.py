@@ -31,6 +31,10 @@ FLOW_BACK = {
     "of chosen positions": lambda x: x - x[x > 0].mean(),
     "of a loss": lambda x: x * F.mse_loss(x, x.tanh()),
     "a count": lambda x: x.sum(1) / (x > 0).sum(),
+    "a count as a number": lambda x: x.sum(1) / (x > 0).sum().item(),
+    "rounded": lambda x: x / round(x.max().item(), 1),
+    "int": lambda x: x / (1 + int(x.abs().max())),
+    "a position": lambda x: x * x.mean(1).argmax(),
     "item": lambda x: x / (x.std().item() + 1e-5),
     "float and math": lambda x: x / math.sqrt(float(x.detach().var())),
     "NumPy": lambda x: x - torch.tensor(x.detach().mean().numpy() * 2),
@@ -76,6 +80,7 @@ def logged(x):
 HARMLESS = {
     "a test in Python": lambda x: x * 2.0 if x.abs().max() < 1e3 else x,
     "a test on a float": lambda x: x * 2.0 if x.abs().max().item() < 1e3 else x,
+    "a test that is close": lambda x: x * 2.0 if x.abs().max().item() < 6 else x * 3.0,
     "any and all": lambda x: torch.where(x.isinf().any(), -x, x) * x.isfinite().all(),
     "a dtype": lambda x: x.to(x.mean()) + x.mean().new_ones(4),
     "a length": lambda x: x[:, : torch.ones_like(x[..., 0]).long().sum(1).max().item() * 9],
@@ -99,7 +104,7 @@ def test_a_total_that_does_not_reach_the_samples_values_is_fine(name):
         lambda x: x.sum() / (len(x) * x.size(1)),
         lambda x: x - x.sum((0, 1)) / (len(x) * x.size(1)),
         lambda x: x.sum() / math.prod(x.shape),
-        lambda x: x.sum() / (x.numel() - 1),
+        lambda x: x.sum() / (x.numel() - x.size(1)),
         lambda x: x / x.numel() ** 0.5,
         lambda x: x.sum((0, 1)) / torch.tensor(x.numel()),
     ],
@@ -107,3 +112,14 @@ def test_a_total_that_does_not_reach_the_samples_values_is_fine(name):
 def test_a_count_that_is_neither_the_samples_nor_the_batchs_is_refused(loss):
     with pytest.raises(UnsupportedOperation):
         masked(Model(lambda m, x: loss(x)))(pad_time(sequences()))
+
+
+def test_a_count_that_is_returned_is_the_batchs():
+    model = Model(lambda m, y: (y.numel(), (y > 1).sum().item() / y.numel()))
+    assert masked(model)(Pad()([torch.ones(6), torch.ones(2) * 2])) == (8, 0.25)
+
+
+def test_the_batch_size_over_a_length_is_no_count():
+    samples, model = sequences(), Model(lambda m, x: x.sum(1) * (x.size(0) / x.size(1)))
+    expected = torch.stack([4 * x.mean(0) for x in samples])
+    torch.testing.assert_close(masked(model)(pad_time(samples)), expected)

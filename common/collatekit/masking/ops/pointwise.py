@@ -98,7 +98,7 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
     """A size used as a number, as in `x.sum((2, 3)) / (h * w)`, becomes one number per sample."""
     if is_for_the_batch(number, meets_samples=has_batch(*axes)):
-        own = in_the_batch(number)
+        own = in_the_batch(number, meets_samples=has_batch(*axes))
     elif number.uniform or func not in _TAKE_TENSORS:
         own = number.single()
     else:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._core.devices import send
 from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, replaced
-from ..extent import Extent, each, for_all
+from ..extent import Extent, each, for_all, substitute
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tape import is_tracing, widest_float
 from ..tensor import axes_of, cleared, dims_of, filled, in_order, shape_of, tag, zeroed
@@ -38,7 +38,7 @@ def convolution(
         reaches_out = _any(pads)
     # Without padding of its own, a window that starts on a real output ends on a real pixel.
     x = zeroed(x) if reaches_out else x
-    result = func(x, weight, bias, stride, padding, dilation, groups)
+    result = func(x, weight, bias, *_as_numbers(stride, padding, dilation, groups))
     return (tag if reaches_out else cleared)(result, replaced(axes, [1]))
 
 
@@ -80,7 +80,7 @@ def max_pool(
         flat = filled(flatten(torch.flatten, x, dims[0]), -torch.inf, [-1])
         largest = flat.max(-1).values[(..., *[None] * len(dims))]
         return tag(largest, replaced(axes_of(x), dims))
-    settings = kernel_size, stride or kernel_size, padding, dilation, ceil_mode
+    settings = _as_numbers(kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     axes = _slide(x, _output_size, dims, *settings)
     if not (ceil_mode or _any(padding)):
         return tag(func(x, *settings), axes)
@@ -104,7 +104,7 @@ def average_pool(
     input, dims = _spatial(func, input)
     if divisor_override is None and _is_global(input, dims, kernel_size, padding):
         return reduction(torch.mean, input, dims, keepdim=True)
-    settings = kernel_size, stride or kernel_size, padding
+    settings = _as_numbers(kernel_size, stride or kernel_size, padding)
     axes = _slide(input, _output_size, dims, *settings, 1, ceil_mode)
     x = zeroed(input, dims) if ceil_mode or _any(padding) else input
     if divisor_override is not None:
@@ -193,6 +193,11 @@ def _is_global(x: Tensor, dims: list[int], kernel_size: Any, padding: Any) -> bo
 def _per_dim(setting: Any, count: int) -> list[Any]:
     values = list(setting) if isinstance(setting, tuple | list) else [setting]
     return values * count if len(values) == 1 else values
+
+
+def _as_numbers(*settings: Any) -> Any:
+    """A window has one size for all samples, even if the model took it from a shape."""
+    return substitute(settings, Extent, Extent.single)
 
 
 def _any(padding: Any) -> bool:
