@@ -106,7 +106,7 @@ def test_the_net_in_the_diff_fails_before_and_is_exact_after():
     exec(after, names := {})
     net, collate, dataset = names["net"].eval(), names["collate"], names["dataset"]
     alone = torch.cat([net(sample["x"][None]) for sample in dataset])
-    torch.testing.assert_close(net(collate(dataset)["x"]), alone)
+    torch.testing.assert_close(names["masked_net"](collate(dataset)["x"]), alone)
 
 
 def test_the_reference_names_everything_public():

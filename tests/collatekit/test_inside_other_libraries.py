@@ -123,7 +123,10 @@ def test_data_parallel_is_given_tensors_and_the_model_puts_them_together():
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("rule", [Pad(dims=1), Pack(dim=1), Stack()])
 def test_monais_metadata_of_one_sample_is_not_passed_off_as_the_batchs(rule, workers):
-    monai = pytest.importorskip("monai")
+    try:
+        monai = pytest.importorskip("monai")
+    except AttributeError as error:  # MONAI 1.6 needs torch.jit.interface, which torch 2.16 lacks
+        pytest.skip(f"MONAI doesn't load on this torch: {error}")
     samples = [monai.data.MetaTensor(torch.ones(1, 9000), torch.eye(4) * n) for n in (2, 3)]
     batch = load(samples, Collate(rule), num_workers=workers)
     assert {type(sample) for sample in uncollate(batch)} == {torch.Tensor}
