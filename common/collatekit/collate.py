@@ -27,6 +27,7 @@ from ._core.records import (
 )
 from .rules import Keep, Maybe, Pack, Pad, Stack
 from .rules.base import AnyRule, Rule, apply_rule, check_rule
+from .rules.sides import check_sides
 from .rules.stack import stack_values
 
 _STACK = Stack()
@@ -78,7 +79,13 @@ class Collate(Rule[Any]):
         return self._form(self._with_containers(values))
 
     def collate(self, values: list[Any], place: Place) -> Any:
-        return self._form(self._collate_samples(values, self._form.announce(place)), place.path)
+        batch = self._collate_samples(values, self._form.announce(place))
+        return self._form(self._checked(batch, place), place.path)
+
+    def _checked(self, batch: Any, place: Place) -> Any:
+        if self._form.plain:
+            check_sides(batch, place)
+        return batch
 
     def _with_containers(self, values: Sequence[Any]) -> Any:
         if isinstance(values, Mapping):
@@ -91,13 +98,14 @@ class Collate(Rule[Any]):
         try:
             is_table = isinstance(values, Columns) and values.untouched
             if is_table and all(route.rest for route in self._routes):
-                return _collate_columns(values, self._routes, place)  # type: ignore[arg-type]
+                batch = _collate_columns(values, self._routes, place)  # type: ignore[arg-type]
+                return self._checked(batch, place)
             values = list(values)
             if not values and not self.skip_none:
                 raise CollateError(
                     "Collate got no samples.\nFix: have the sampler skip empty batches."
                 )
-            return self._collate_samples(values, place)
+            return self._checked(self._collate_samples(values, place), place)
         except Misfit as misfit:
             if misfit.path in [(*route.rest[:-1], route.rule) for route in self._form.masks]:
                 raise name_taken(misfit.path[-1], Place(misfit.path[:-1])) from None

@@ -181,3 +181,28 @@ def test_a_mask_that_has_no_place_is_named(samples, masks, message):
 def test_advice_keeps_plain_and_masks():
     with pytest.raises(CollateError, match=r"Pad\(\)}, plain=True, masks={'ids': 'mask'}\)"):
         Collate(plain=True, masks=MASKS)(SAMPLES)
+
+
+TAGGED = [{"ids": [5, 6, 7], "tags": [1, 2, 3]}, {"ids": [8, 9], "tags": [4, 5]}]
+
+
+@pytest.mark.parametrize("tags", [Pad(-100), Maybe(Pad(-100)), lambda rows: Pad(-100)(rows)])
+def test_fields_of_the_same_lengths_are_not_padded_on_opposite_sides(tags):
+    collate = Collate({"ids": Pad(side="left"), "tags": tags}, plain=True, masks=MASKS)
+    assert_refused(collate, TAGGED, 'field "tags"', '"ids"', 'side="left"', 'side="right"')
+    assert_refused(Pack(collate), [TAGGED], 'side="left"')
+    with pytest.raises(CollateError, match='side="left"'):
+        load(ArrowDataset(pa.Table.from_pylist(TAGGED)), collate)
+
+
+@pytest.mark.parametrize(("side", "row"), [("left", [-100, 4, 5]), ("right", [4, 5, -100])])
+def test_a_stated_side_is_taken(side, row):
+    collate = Collate({"ids": Pad(side="left"), "tags": Pad(-100, side=side)}, plain=True)
+    for twin in (pickle.loads(pickle.dumps(collate)), eval(repr(collate), vars(collatekit))):
+        assert twin(TAGGED)["tags"][1].tolist() == row
+
+
+def test_opposite_sides_pass_where_lengths_differ_or_nothing_is_padded():
+    collate = Collate({"ids": Pad(side="left"), "tags": Pad(-100)}, plain=True)
+    assert collate([TAGGED[0], {"ids": [8, 9], "tags": [4]}])["tags"][1].tolist() == [4, -100, -100]
+    assert collate(TAGGED[:1])["tags"].tolist() == [[1, 2, 3]]

@@ -31,6 +31,8 @@ class Pad(Rule[Padded]):
     """Pad the sample dims `dims` with `value`, up to the batch's largest or a fixed `size`.
 
     Without a `value` it pads with 0, but refuses a loss's targets, in which 0 is a class.
+    Without a `side` it pads on the right, but a plain batch refuses that beside a left-padded
+    field of the same lengths.
     With `shapes`, it pads to the cheapest of those that holds the batch.
     `permute` reorders each sample's dims first, as to bring channels to the front.
 
@@ -42,7 +44,7 @@ class Pad(Rule[Padded]):
     value: complex = DEFAULT_ZERO
     _: KW_ONLY
     dims: int | Sequence[int] = 0
-    side: str = "right"
+    side: str | None = None
     multiple_of: int | Sequence[int] = 1
     size: int | Sequence[int] | None = None
     permute: Sequence[int] | None = None
@@ -53,7 +55,7 @@ class Pad(Rule[Padded]):
         if hasattr(self.value, "item"):  # a NumPy or torch scalar
             object.__setattr__(self, "value", self.value.item())
         require(isinstance(self.value, int | float | complex), self, "value", "a number")
-        require(self.side in ("left", "right"), self, "side", '"left" or "right"')
+        require(self.side in (None, "left", "right"), self, "side", '"left" or "right"')
         require_dtype(self)
         dims = integers(self, "dims")
         require(0 < len(set(dims)) == len(dims), self, "dims", "one or more distinct dims")
@@ -76,6 +78,10 @@ class Pad(Rule[Padded]):
         return spread(self.dims, 1)
 
     @property
+    def _side(self) -> str:
+        return self.side or "right"
+
+    @property
     def _has_value(self) -> bool:
         return not isinstance(self.value, DefaultZero)
 
@@ -92,7 +98,7 @@ class Pad(Rule[Padded]):
         if not values:
             empty = align([torch.empty(0, dtype=self.dtype)], dims, self, place)[0]
             data = empty.new_empty(0, *empty.shape)
-            return Padded(data, torch.zeros(0, len(dims), dtype=torch.int64), dims, self.side)
+            return self._padded(data, np.zeros((0, len(dims)), np.int64))
 
         if dims in ((0,), (-1,)) and self.permute is None:
             flat = flatten(values)
@@ -110,11 +116,11 @@ class Pad(Rule[Padded]):
             return self._scatter(torch.cat(tensors), sizes[:, 0], place)
         check_pad_value(self.value, like.dtype, place)
         shape = self._padded_shape(like, sizes, dims, place)
-        data = assemble.pad_by_copy(tensors, shape, self.value, self.side)
+        data = assemble.pad_by_copy(tensors, shape, self.value, self._side)
         if not self._has_value:
             is_map = len(dims) == 1 or all(shape[1 + d] == 1 for d in _other_dims(like, dims))
             check_no_targets(data, len(dims), is_map, place)
-        return Padded(data, torch.from_numpy(sizes), dims, self.side)
+        return self._padded(data, sizes)
 
     def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
         if flat.lengths is None or self._dims not in ((0,), (-1,)) or self.permute is not None:
@@ -152,8 +158,14 @@ class Pad(Rule[Padded]):
         if not self._has_value:
             check_no_targets(joined, 1, True, place)
         shape = self._padded_shape(joined, sizes, dims, place)
-        data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self.side)
-        return Padded(data, torch.from_numpy(sizes), dims, self.side)
+        data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self._side)
+        return self._padded(data, sizes)
+
+    def _padded(self, data: Tensor, sizes: np.ndarray) -> Padded:
+        batch = Padded(data, torch.from_numpy(sizes), self._dims, self._side)
+        if self.side == "right":
+            batch._asked_for_right = True
+        return batch
 
     def _padded_shape(
         self, like: Tensor, sizes: np.ndarray, dims: tuple[int, ...], place: Place

@@ -1,0 +1,49 @@
+"""Notice fields that belong together position by position, but are padded on opposite sides."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.errors import Place
+from .._core.records import Kept, fields_of, record_kind
+from ..containers import Packed, Padded
+
+
+def check_sides(batch: Any, place: Place) -> None:
+    """For a plain batch, whose bare tensors no longer say where their padding is."""
+    fields = list(_padded_fields(batch, place.path))
+    on_left = [(path, x) for path, x in fields if x.side == "left"]
+    on_right = [(path, x) for path, x in fields if x.side == "right" and not x._asked_for_right]
+    for (left_path, left), (right_path, right) in product(on_left, on_right):
+        if _are_out_of_line(left, right):
+            other = Place(left_path).dotted
+            raise Place(right_path).error(
+                f'it is padded on the right and "{other}" on the left, though the two have the '
+                "same length in every sample.",
+                'give this field\'s Pad side="left" too. If the lengths are equal by chance, as '
+                'those of a source and its translation may be, give it side="right".',
+                cause="The same position in the two would belong to different tokens.",
+            )
+
+
+def _padded_fields(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Padded]]:
+    if isinstance(value, Padded):
+        yield path, value
+    elif isinstance(value, Packed):
+        yield from _padded_fields(value.values, path)
+    elif type(value) in (dict, list) or record_kind(type(value)):
+        for key, field in fields_of(value).items():
+            if type(field) not in (Tensor, Kept):
+                yield from _padded_fields(field, (*path, key))
+
+
+def _are_out_of_line(left: Padded, right: Padded) -> bool:
+    for axis, lengths in zip(left._axes, left.sizes.T, strict=True):
+        if any(torch.equal(lengths, other) for other in right.sizes.T):
+            is_shifted = (lengths > 0) & (lengths < left.data.shape[axis])
+            if is_shifted.any():
+                return True
+    return False
