@@ -206,3 +206,22 @@ def test_opposite_sides_pass_where_lengths_differ_or_nothing_is_padded():
     collate = Collate({"ids": Pad(side="left"), "tags": Pad(-100)}, plain=True)
     assert collate([TAGGED[0], {"ids": [8, 9], "tags": [4]}])["tags"][1].tolist() == [4, -100, -100]
     assert collate(TAGGED[:1])["tags"].tolist() == [[1, 2, 3]]
+
+
+AGES = [{"age": None}, {"age": [5]}, {"age": [7]}]
+
+
+@pytest.mark.parametrize("rule", [Stack(), Pad(), Keep(), torch.tensor])
+def test_plain_rows_do_not_lose_their_samples(rule):
+    collate = Collate({"age": Maybe(rule)}, plain=True)
+    assert_refused(collate, AGES, "sample 0", "masks={'age': 'is_present'}", "Maybe(Pack())")
+    assert len(collate(AGES[1:])["age"]) == 2
+
+
+def test_a_mask_at_any_level_or_pack_lets_the_rows_through():
+    inner = Collate({"age": Maybe(Stack())}, masks={"age": "has"})
+    outer = Collate({"a.age": Maybe(Stack())}, plain=True, masks={"a.age": "has"})
+    for collate in (outer, Collate({"a": inner}, plain=True)):
+        batch = collate([{"a": sample} for sample in AGES])["a"]
+        assert as_lists(batch) == {"age": [[5], [7]], "has": [[False], [True], [True]]}
+    assert Collate({"age": Maybe(Pack())}, plain=True)(AGES)["age"].tolist() == [5, 7]

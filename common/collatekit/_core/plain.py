@@ -21,9 +21,11 @@ class Form(NamedTuple):
 
     def announce(self, place: Place) -> Place:
         """The place, telling the rules below it if their results will be bare tensors."""
-        if not self.plain:
+        if not self.plain and place.masked is None:
             return place
         masked = [".".join(map(str, place.path + route.rest)) for route in self.masks]
+        if not self.plain:  # a Collate around this one makes them bare, and has masks of its own
+            masked += place.masked or ()
         return Place(place.path, place.name, tuple(masked))
 
 

@@ -54,12 +54,28 @@ class Maybe(Rule[Packed]):
             items = apply_rule(self.rule, [values[i] for i in present], own)
         else:
             items = self._without_samples(own)
+        if 0 < len(present) < len(values):
+            self._check_rows_keep_their_samples(items, values, place)
         batch = Packed(items, offsets)
         if self.shape is not None:
             self._check_shape(items, tuple(self.shape), place)
         elif not present:
             batch._absent = place.dotted
         return batch
+
+    def _check_rows_keep_their_samples(self, items: Any, values: list[Any], place: Place) -> None:
+        if place.masked is None or place.dotted in place.masked:
+            return
+        if isinstance(items, Packed) or self.rule is torch.cat:
+            return  # joined values never pass for one row per sample
+        missing = next(position for position, value in enumerate(values) if value is None)
+        raise place.error(
+            f"{place.name(missing)} has no value, so with plain=True and no mask the rows would "
+            "no longer line up with the batch.",
+            f"add masks={{{place.dotted!r}: 'is_present'}} for a field of a dict, or leave out "
+            "plain=True. If the model finds each row's sample itself, as a vision-language model "
+            "does, use Maybe(Pack()) on values with a leading dim, such as image[None].",
+        )
 
     def _without_samples(self, place: Place) -> Any:
         is_replaced = self.shape is not None or place.masked is not None
