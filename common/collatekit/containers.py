@@ -52,7 +52,7 @@ class Padded(_NoTensor):
     dims: tuple[int, ...] = (0,)
     side: str = "right"
 
-    _asked_for_right = False  # whether the rule said side="right", and didn't just default to it
+    _side_is_default = False  # set only on the way to a plain batch, where its Pad named no side
     _instead = (
         "Pass its .data, and leave the padding out with its .mask. Or wrap the model in "
         "collatekit.masked(), which takes it whole."

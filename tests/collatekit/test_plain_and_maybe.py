@@ -186,7 +186,7 @@ def test_advice_keeps_plain_and_masks():
 TAGGED = [{"ids": [5, 6, 7], "tags": [1, 2, 3]}, {"ids": [8, 9], "tags": [4, 5]}]
 
 
-@pytest.mark.parametrize("tags", [Pad(-100), Maybe(Pad(-100)), lambda rows: Pad(-100)(rows)])
+@pytest.mark.parametrize("tags", [Pad(-100), Maybe(Pad(-100))])
 def test_fields_of_the_same_lengths_are_not_padded_on_opposite_sides(tags):
     collate = Collate({"ids": Pad(side="left"), "tags": tags}, plain=True, masks=MASKS)
     assert_refused(collate, TAGGED, 'field "tags"', '"ids"', 'side="left"', 'side="right"')

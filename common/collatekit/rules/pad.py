@@ -98,7 +98,7 @@ class Pad(Rule[Padded]):
         if not values:
             empty = align([torch.empty(0, dtype=self.dtype)], dims, self, place)[0]
             data = empty.new_empty(0, *empty.shape)
-            return self._padded(data, np.zeros((0, len(dims)), np.int64))
+            return self._padded(data, np.zeros((0, len(dims)), np.int64), place)
 
         if dims in ((0,), (-1,)) and self.permute is None:
             flat = flatten(values)
@@ -120,7 +120,7 @@ class Pad(Rule[Padded]):
         if not self._has_value:
             is_map = len(dims) == 1 or all(shape[1 + d] == 1 for d in _other_dims(like, dims))
             check_no_targets(data, len(dims), is_map, place)
-        return self._padded(data, sizes)
+        return self._padded(data, sizes, place)
 
     def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
         if flat.lengths is None or self._dims not in ((0,), (-1,)) or self.permute is not None:
@@ -159,12 +159,12 @@ class Pad(Rule[Padded]):
             check_no_targets(joined, 1, True, place)
         shape = self._padded_shape(joined, sizes, dims, place)
         data = assemble.pad_by_scatter(joined, lengths, shape, self.value, self._side)
-        return self._padded(data, sizes)
+        return self._padded(data, sizes, place)
 
-    def _padded(self, data: Tensor, sizes: np.ndarray) -> Padded:
+    def _padded(self, data: Tensor, sizes: np.ndarray, place: Place) -> Padded:
         batch = Padded(data, torch.from_numpy(sizes), self._dims, self._side)
-        if self.side == "right":
-            batch._asked_for_right = True
+        if self.side is None and place.masked is not None:
+            batch._side_is_default = True
         return batch
 
     def _padded_shape(

@@ -16,7 +16,7 @@ def check_sides(batch: Any, place: Place) -> None:
     """For a plain batch, whose bare tensors no longer say where their padding is."""
     fields = list(_padded_fields(batch, place.path))
     on_left = [(path, x) for path, x in fields if x.side == "left"]
-    on_right = [(path, x) for path, x in fields if x.side == "right" and not x._asked_for_right]
+    on_right = [(path, x) for path, x in fields if x._side_is_default]
     for (left_path, left), (right_path, right) in product(on_left, on_right):
         if _are_out_of_line(left, right):
             other = Place(left_path).dotted
