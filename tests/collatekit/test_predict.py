@@ -194,6 +194,40 @@ def test_such_a_max_is_found_behind_an_embedding_too():
     assert [x.item() for x in results] == [-1 if i == 57 else 1 for i in range(100)]
 
 
+@pytest.mark.parametrize(("count", "batch_size"), [(30, 32), (200, 32), (30, 2)])
+@pytest.mark.parametrize(("place", "sign"), [(-1, 1), (0, 1), (-1, -1)])
+def test_a_leak_between_packed_neighbours_is_found_though_only_one_value_shows_it(
+    count, batch_size, place, sign
+):
+    def pooled(x):
+        return F.max_pool1d(sign * x[None], 3, 1, 1)[0]
+
+    samples = [torch.zeros(5) for _ in range(count)]
+    samples[20 - (place == 0)][place] = sign * 9
+    with slowly("one sample at a time"):
+        results = on(samples, Pack(), lambda x: pooled(x.values), batch_size=batch_size)
+    assert_close(results, list(map(pooled, samples)))
+
+
+def test_such_a_leak_is_found_behind_an_embedding_too():
+    def pooled(words, ids):
+        return F.max_pool1d(words(ids[None])[..., 0], 3, 1, 1)[0]
+
+    words = nn.Embedding.from_pretrained(torch.tensor([[1.0], [9.0]]))
+    samples = [torch.tensor([0, 0, int(i == 20)]) for i in range(30)]
+    with slowly("batch mates can change"):
+        results = predict(words, samples, Pack(), forward=lambda m, x: pooled(m, x.values))
+    assert_close(results, [pooled(words, x) for x in samples])
+
+
+def test_a_model_that_takes_only_positive_values_stays_batched():
+    def forward(x):
+        return F.one_hot(x.batch_index).T.float() @ x.values.log()
+
+    samples = [1 + torch.rand(1 + i % 3) for i in range(60)]
+    assert_close(on(samples, Pack(), forward), [x.log().sum() for x in samples])
+
+
 def test_a_leak_that_tips_only_one_label_is_found_in_the_scores():
     def forward(net, x):
         return (net(x.sum() / x.data.shape[1]) > 0.9).tolist()
@@ -255,6 +289,55 @@ def test_a_tokenizers_fixed_width_is_removed_but_no_value_of_another_field():
     samples = [([1, 2, 3], [1, 1, 1, 1]), ([4], [2, 2, 2, 2])]
     results = on(samples, collate, lambda batch: (batch["input_ids"], batch["extra"]))
     assert [(ids.tolist(), extra.tolist()) for ids, extra in results] == samples
+
+
+def padded_by_a_tokenizer(length, **others):
+    mask = [1] * length + [0] * (4 - length)
+    return {"input_ids": [5 * real for real in mask], "attention_mask": mask} | others
+
+
+@pytest.mark.parametrize("batch_size", [1, 32])
+def test_a_field_that_is_as_wide_as_the_padded_text_and_ends_in_zeros_stays_whole(batch_size):
+    def forward(batch):
+        return batch["input_ids"], batch["feat"], batch["feat"].mean(1)
+
+    def with_one_hot(samples):
+        batch = Collate()([padded_by_a_tokenizer(length) for length in samples])
+        return batch | {"feat": torch.eye(4)[[0] * len(samples)]}
+
+    lengths, feat = [2, 1, 3, 4] * 5, torch.eye(4)[0]
+    samples = [padded_by_a_tokenizer(length, feat=feat) for length in lengths]
+    expected = [(torch.full((length,), 5), feat, torch.tensor(0.25)) for length in lengths]
+    assert_close(on(samples, Collate(), forward, batch_size=batch_size), expected)
+    assert_close(on(lengths, with_one_hot, forward, batch_size=batch_size), expected)
+
+
+def test_a_field_is_cut_with_the_text_if_the_model_needs_that_or_the_collate_widened_it():
+    def forward(batch):
+        return batch["input_ids"] * batch["weights"], batch["tags"], batch["feat"]
+
+    def collate(samples):
+        tags = Pad(7, size=4)([sample.pop("tags") for sample in samples])
+        return Collate()(samples) | {"tags": tags.data}
+
+    lengths, feat = [1, 2, 3, 4] * 5, torch.eye(4)[0]
+    samples = [padded_by_a_tokenizer(n, feat=feat, weights=[2] * 4, tags=[3] * n) for n in lengths]
+    expected = [(torch.full((n,), 10), torch.full((n,), 3), feat) for n in lengths]
+    assert_close(on(samples, collate, forward), expected)
+
+
+def test_the_fix_for_a_model_that_needs_its_fixed_width_works_on_a_dict():
+    def forward(batch):
+        return batch["input_ids"].float() @ torch.eye(4)
+
+    def fixed(batch):
+        lengths = batch["attention_mask"].sum(1)
+        return [row[:n] for row, n in zip(forward(batch), lengths, strict=True)]
+
+    samples = [padded_by_a_tokenizer(length) for length in (2, 3)]
+    with pytest.raises(CollateError, match="Fix: have forward return a list"):
+        on(samples, Collate(), forward)
+    assert [x.tolist() for x in on(samples, Collate(), fixed)] == [[5] * 2, [5] * 3]
 
 
 # Each takes a layer and [B, L, C], and knows nothing of padding. The number is the batch dim.

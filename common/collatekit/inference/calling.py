@@ -5,8 +5,8 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, combinations
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Runner:
     def __init__(self, model: nn.Module, forward: Forward | None, device: Device | None) -> None:
         self.model, self.device = _placed(model, device)
         self._forward = forward or _call
+        self._per_token: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # among doubtful fields
 
     def __call__(self, batch: Batch) -> Any:
         with explaining_moved_lengths():
@@ -36,7 +37,7 @@ class Runner:
 
     def unpadded(self, batch: Batch) -> tuple[Any, set[int]]:
         """The output with no spare padding. If the model needs that, the padded widths too."""
-        tight = batch.tight()
+        tight = batch.tight(self._cut_with_the_mask(batch))
         widths = {
             full for full, own in zip(batch.sizes(), tight.sizes(), strict=True) if full != own
         }
@@ -47,6 +48,24 @@ class Runner:
                 if not widths:
                     raise
             return self(batch), widths
+
+    def _cut_with_the_mask(self, batch: Batch) -> tuple[Any, ...]:
+        """The fewest doubtful fields that the model needs to be as long as the text."""
+        doubtful = tuple(batch.trimming().doubtful)
+        if doubtful and doubtful not in self._per_token:
+            counts = range(len(doubtful) + 1)
+            for names in chain.from_iterable(combinations(doubtful, n) for n in counts):
+                with suppress(Exception), uncompiled(self.model):
+                    self(batch.tight(names, at_least=2))  # one column would broadcast to any width
+                    self._per_token[doubtful] = names
+                    break
+        return self._per_token.get(doubtful, ())
+
+
+def has_decoder(model: nn.Module) -> bool:
+    """Whether it is an encoder-decoder of transformers', or holds one."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    return any(getattr(config, "is_encoder_decoder", False) for config in configs)
 
 
 def _call(model: Any, batch: Any) -> Any:

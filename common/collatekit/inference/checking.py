@@ -11,7 +11,7 @@ from .._core.errors import CollateError
 from .._core.records import leaves
 from .calling import Runner
 from .comparing import has_floats, rounding_of
-from .hidden_leaks import padding_can_win, scores_differ
+from .hidden_leaks import find_owners, mates_can_win, padding_can_win, scores_differ
 from .inputs import Batch, Group
 from .splitting import Mismatch, split
 
@@ -53,17 +53,22 @@ class Checker:
         is_ragged = bool((group.sizes != group.sizes[0]).any())
         if len(references) < len(indices) and is_ragged not in self._looked_closer_at:
             self._looked_closer_at.add(is_ragged)
-            self._look_closer(group, indices, references)
+            self._look_closer(group, indices, references, parts)
         return parts
 
-    def _look_closer(self, group: Group, indices: list[int], references: dict[int, Any]) -> None:
+    def _look_closer(
+        self, group: Group, indices: list[int], references: dict[int, Any], parts: list[Any]
+    ) -> None:
         inputs = {sample: self._collated(indices[sample]) for sample in references}
         if not has_floats(references) and scores_differ(
             self._runner, group, inputs, self._rounding
         ):
             raise Mismatch("the scores behind a sample's result differ between a batch and alone")
-        if padding_can_win(self._runner, group, inputs, references, self._rounding):
+        owners = find_owners(group, inputs)
+        if padding_can_win(self._runner, group, owners, references, self._rounding):
             raise Mismatch("padding reaches the results, and can change those of some samples")
+        if mates_can_win(self._runner, group, owners, parts, self._rounding):
+            raise Mismatch("the values of a sample's batch mates can change its result")
 
     def _references(self, sizes: np.ndarray, indices: list[int]) -> dict[int, Any]:
         """The outputs alone of the first checks, and of the most padded sample in each dim."""

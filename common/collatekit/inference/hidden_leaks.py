@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,12 +16,15 @@ from .inputs import Batch, Group
 from .splitting import Mismatch, References, Unsplittable, matching_cuts, split
 
 _LARGE, _SLIGHT = 10.0, 1e-3  # times the largest value of the tensor that is changed
+_PADDING = -1
+
+Places = list[tuple[Tensor, Tensor]]  # tensors of a batch, each with a map of its own shape
 
 
 def padding_can_win(
     runner: Runner,
     group: Group,
-    inputs: Mapping[int, Batch],
+    owners: Places,
     references: References,
     rounding: float,
 ) -> bool:
@@ -28,10 +32,9 @@ def padding_can_win(
 
     A max over the padding is right as long as a real value is larger. So a slight change to the
     padding does nothing, and a large one does. A model that masks its padding ignores both, and a
-    sum over zero padding follows both. `inputs` and `references` are some samples' own batches
-    and outputs.
+    sum over zero padding follows both. `references` are some samples' own outputs.
     """
-    padding = _find_padding(group, inputs)
+    padding = [(x, owner == _PADDING) for x, owner in owners if (owner == _PADDING).any()]
 
     def checked_parts(strength: float) -> list[Any] | None:
         """The references' parts of the output, or None if the change has moved them."""
@@ -46,6 +49,29 @@ def padding_can_win(
     with suppress(Exception), uncompiled(runner.model):
         if padding and (checked_parts(_LARGE) is None or checked_parts(-_LARGE) is None):
             return agree(checked_parts(_SLIGHT), checked_parts(0), rounding=0)
+    return False
+
+
+def mates_can_win(
+    runner: Runner, group: Group, owners: Places, parts: list[Any], rounding: float
+) -> bool:
+    """Whether large values in every second sample change the `parts` of those between them."""
+    # Of two samples, neither has a mate on both sides, so they take turns.
+    firsts = (0, 1) if len(parts) == 2 else (0,)
+    for first, strength in product(firsts, (_LARGE, -_LARGE)):
+        kept = {sample: parts[sample] for sample in range(first, len(parts), 2)}
+        mates = [(x, (owner != _PADDING) & (owner % 2 != first)) for x, owner in owners]
+        try:
+            with uncompiled(runner.model):
+                output = _run_disturbed(runner, group.batch, mates, strength)
+            # A NaN, as from the log of such a value, passes even a mask that multiplies by 0.
+            if _has_nan(parts) or not _has_nan(output):
+                split(output, kept, group.sizes, rounding, set())
+        except Mismatch as mismatch:
+            if not isinstance(mismatch, Unsplittable):  # as when the mates generate for longer
+                return True
+        except Exception:  # a model may refuse such values, and then this shows nothing
+            continue
     return False
 
 
@@ -94,8 +120,8 @@ def _hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[
         yield
 
 
-def _find_padding(group: Group, inputs: Mapping[int, Batch]) -> list[tuple[Tensor, Tensor]]:
-    """Each padded tensor of the batch, with a mask that is True where no sample lies."""
+def find_owners(group: Group, inputs: Mapping[int, Batch]) -> Places:
+    """Each tensor of the batch, with the sample that each value is of, or -1 for padding."""
     tensors = group.batch.tensors()
     own = {sample: batch.tight().tensors() for sample, batch in inputs.items()}
     if any(len(fields) != len(tensors) for fields in own.values()):  # one tensor per sample
@@ -106,28 +132,30 @@ def _find_padding(group: Group, inputs: Mapping[int, Batch]) -> list[tuple[Tenso
             continue
         with suppress(Mismatch):
             references = {sample: fields[field] for sample, fields in own.items()}
-            is_padding = torch.ones_like(tensor, dtype=torch.bool)
+            owners = torch.full_like(tensor, _PADDING, dtype=torch.int32)
             for cut in matching_cuts(tensor, references, group.sizes, rounding=0):
-                for index in cut:
-                    is_padding[index] = False
-            if is_padding.any():
-                found.append((tensor, is_padding))
+                for sample, index in enumerate(cut):
+                    owners[index] = sample
+            found.append((tensor, owners))
     return found
 
 
-def _run_disturbed(
-    runner: Runner, batch: Batch, padding: list[tuple[Tensor, Tensor]], strength: float
-) -> Any:
+def _has_nan(output: Any) -> bool:
+    return any(x.isnan().any() for x in leaves(output) if isinstance(x, Tensor))
+
+
+def _run_disturbed(runner: Runner, batch: Batch, places: Places, strength: float) -> Any:
     """Floats get noise in the batch. Ids get it once embedded, as a mask may come from the ids."""
 
     def with_noise(values: Tensor, where: Tensor) -> Tensor:
         noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
-        noise = noise.to(values) * strength * values.nan_to_num(0, 0, 0).abs().max()
+        largest = values.nan_to_num(0, 0, 0).abs().max().item() if values.numel() else 0
+        noise = noise.to(values) * strength * (largest or 1)
         return torch.where(where.to(values.device), values + noise, values)
 
     def in_batch(tensor: Tensor) -> Tensor:
-        for padded, where in padding:
-            if tensor is padded and tensor.is_floating_point():
+        for field, where in places:
+            if tensor is field and tensor.is_floating_point():
                 return with_noise(tensor, where)
         return tensor
 
@@ -135,10 +163,10 @@ def _run_disturbed(
         if not arguments or type(arguments[0]) is not Tensor:  # under masked(), padding is ignored
             return embedded
         ids = arguments[0].cpu()
-        for padded, where in padding:
-            if ids.equal(padded.cpu()):
-                return with_noise(embedded, where[..., None])
-            if padded.dim() == 2 and ids.equal(padded.cpu().T):
+        for field, where in places:
+            if ids.squeeze().equal(field.cpu().squeeze()):
+                return with_noise(embedded, where.reshape(*ids.shape, 1))
+            if field.dim() == 2 and ids.equal(field.cpu().T):
                 return with_noise(embedded, where.T[..., None])
         return embedded
 

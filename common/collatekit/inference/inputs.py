@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from .._core.plain import bare
-from .._core.records import Container, leaves, mapped, rebuild
+from .._core.records import Container, leaves, mapped
 from ..collate import Collate
 from ..containers import Packed, Padded, tight
+from .trimming import Trimming, lengths_in
 
 CollateFn = Callable[[list[Any]], Any]
 
@@ -20,7 +21,8 @@ CollateFn = Callable[[list[Any]], Any]
 class Batch:
     """Holds the `Padded` and `Packed` form, also of a batch that the model gets as bare tensors."""
 
-    def __init__(self, collate: CollateFn, samples: list[Any]) -> None:
+    def __init__(self, collate: CollateFn, samples: list[Any], has_decoder: bool = False) -> None:
+        self._lengths, self._has_decoder = lengths_in(samples), has_decoder
         # Each sample may be collated twice, and some collate functions pop its label.
         samples = [dict(sample) if type(sample) is dict else sample for sample in samples]
         # Settings, and not the collate itself: a worker sends this, and can't send a lambda.
@@ -37,9 +39,12 @@ class Batch:
         other.fields = fields
         return other
 
-    def tight(self) -> "Batch":
+    def tight(self, also: Collection[Any] = (), at_least: int = 1) -> "Batch":
         """Without the padding that no sample needs, as a fixed size adds it."""
-        return self.with_fields(_without_masked_columns(tight(self.fields)))
+        return self.with_fields(tight(self.trimming().trimmed(also, at_least)))
+
+    def trimming(self) -> Trimming:
+        return Trimming(self.fields, self._lengths, self._has_decoder)
 
     def tensors(self) -> list[Tensor]:
         return [x for x in leaves(bare(self.fields)) if isinstance(x, Tensor)]
@@ -65,6 +70,20 @@ class Batch:
         return tuple(found)
 
 
+class Batcher(NamedTuple):
+    """A collate function, and whether the model's `labels` have a length of their own."""
+
+    collate: CollateFn
+    has_decoder: bool
+
+    def __call__(self, samples: list[Any]) -> Batch:
+        return Batch(self.collate, samples, self.has_decoder)
+
+    def present(self, samples: list[Any]) -> list[int]:
+        skips_none = getattr(self.collate, "skip_none", False)
+        return [i for i, sample in enumerate(samples) if sample is not None or not skips_none]
+
+
 class Group(NamedTuple):
     """Samples that go through the model together."""
 
@@ -73,43 +92,38 @@ class Group(NamedTuple):
     sizes: np.ndarray  # [B, K]: each sample's own size, in K dims of the input
 
 
-def padded_together(collate: CollateFn, samples: list[Any]) -> list[Group]:
-    positions = _present(collate, samples)
+def padded_together(batcher: Batcher, samples: list[Any]) -> list[Group]:
+    positions = batcher.present(samples)
     if not positions:
         return []
-    batch = Batch(collate, samples)
+    batch = batcher(samples)
     sizes = _sizes_in_containers(batch, len(positions))
     if sizes is None:
-        alone = [Batch(collate, [samples[position]]).tight().sizes() for position in positions]
+        alone = [batcher([samples[position]]).tight().sizes() for position in positions]
         columns = list(zip_longest(*alone, fillvalue=0))
         sizes = np.array(columns, np.int64).reshape(-1, len(positions)).T
     return [Group(positions, batch, sizes)]
 
 
-def equal_sizes_together(collate: CollateFn, samples: list[Any]) -> list[Group]:
+def equal_sizes_together(batcher: Batcher, samples: list[Any]) -> list[Group]:
     by_sizes = defaultdict(list)
-    for position in _present(collate, samples):
-        by_sizes[Batch(collate, [samples[position]]).tight().sizes()].append(position)
+    for position in batcher.present(samples):
+        by_sizes[batcher([samples[position]]).tight().sizes()].append(position)
     groups = []
     for sizes, positions in by_sizes.items():
-        batch = Batch(collate, [samples[position] for position in positions])
+        batch = batcher([samples[position] for position in positions])
         if len(positions) > 1:  # a lone sample loses its padding when it runs
             batch = batch.tight()
         groups.append(Group(positions, batch, np.array([sizes] * len(positions), np.int64)))
     return groups
 
 
-def one_at_a_time(collate: CollateFn, samples: list[Any]) -> list[Group]:
+def one_at_a_time(batcher: Batcher, samples: list[Any]) -> list[Group]:
     groups = []
-    for position in _present(collate, samples):
-        batch = Batch(collate, [samples[position]])
+    for position in batcher.present(samples):
+        batch = batcher([samples[position]])
         groups.append(Group([position], batch, np.array([batch.tight().sizes()], np.int64)))
     return groups
-
-
-def _present(collate: CollateFn, samples: list[Any]) -> list[int]:
-    skips_none = getattr(collate, "skip_none", False)
-    return [i for i, sample in enumerate(samples) if sample is not None or not skips_none]
 
 
 def _sizes_in_containers(batch: Batch, count: int) -> np.ndarray | None:
@@ -123,27 +137,3 @@ def _sizes_in_containers(batch: Batch, count: int) -> np.ndarray | None:
         elif isinstance(field, Container):
             return None
     return np.concatenate(columns, axis=1) if columns else None
-
-
-def _without_masked_columns(batch: Any) -> Any:
-    """A tokenizer's batch, without the columns at its edges that `attention_mask` hides."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if not (isinstance(mask, Tensor) and mask.dim() == 2 and mask.any()):
-        return batch
-    used = mask.any(0).nonzero()
-    start, stop = int(used[0]), int(used[-1]) + 1
-    has_decoder = any(str(name).startswith("decoder_") for name in batch)
-
-    def trimmed(name: Any, field: Any) -> Any:
-        if not isinstance(field, Tensor) or field.shape[:2] != mask.shape:
-            return field
-        if has_decoder and str(name).startswith(("decoder_", "labels")):
-            return field
-        # Another field may have this width by chance, and then holds values there.
-        is_filler = (field == 0) | (field == -100)
-        is_padded = is_filler[:, :start].all() and is_filler[:, stop:].all()
-        if is_padded or name in ("input_ids", "position_ids"):
-            return field[:, start:stop].contiguous()
-        return field
-
-    return rebuild(batch, {name: trimmed(name, field) for name, field in batch.items()})

@@ -18,12 +18,12 @@ from ..batch import Device
 from ..micro import MicroBatches
 from ..sampler import BucketBatchSampler
 from .batch_dims import without_batch_dims
-from .calling import Forward, Runner, evaluating
+from .calling import Forward, Runner, evaluating, has_decoder
 from .checking import Checker
-from .inputs import Batch, CollateFn, Group, equal_sizes_together, one_at_a_time, padded_together
+from .inputs import Batch, Batcher, Group, equal_sizes_together, one_at_a_time, padded_together
 from .splitting import Mismatch, Path, name_of
 
-Grouping = Callable[[CollateFn, list[Any]], list[Group]]
+Grouping = Callable[[Batcher, list[Any]], list[Group]]
 
 
 def predict(
@@ -92,6 +92,7 @@ class _Prediction:
                 "predict plans its own batches. Give it the collate inside MicroBatches."
             )
         self._runner, self._loader, self._progress = runner, loader, progress
+        self._batcher = Batcher(loader.collate_fn, has_decoder(runner.model))
         self._batches = [list(indices) for indices in loader.batch_sampler]
         self._kept_padding: list[int] = []  # samples on which the model fails without it
 
@@ -128,7 +129,7 @@ class _Prediction:
         groups = DataLoader(
             self._loader.dataset,
             batch_sampler=self._batches,
-            collate_fn=partial(grouping, self._loader.collate_fn),
+            collate_fn=partial(grouping, self._batcher),
             num_workers=self._loader.num_workers,
             generator=torch.Generator(),  # or it would draw from the user's random numbers
         )
@@ -152,7 +153,7 @@ class _Prediction:
         return {index: outputs[index] for index in sorted(outputs, key=order.__getitem__)}
 
     def _collated(self, indices: list[int]) -> Batch:
-        return Batch(self._loader.collate_fn, [self._loader.dataset[index] for index in indices])
+        return self._batcher([self._loader.dataset[index] for index in indices])
 
     def _alone(self, index: int, batch: Batch | None = None) -> Any:
         output, widths = self._runner.unpadded(batch or self._collated([index]))
@@ -184,8 +185,8 @@ def _may_hold_padding(index: int, evidence: str) -> CollateError:
     return CollateError(
         f"predict can't tell which part of sample {index}'s output is padding: the model fails on "
         f"that sample without padding, and {evidence}.\n"
-        "Fix: have forward return batch.with_data(output) to cut it, or a list with one entry per "
-        "sample."
+        "Fix: have forward return a list with each sample's own part, as in [row[:n] for row, n in "
+        "zip(output, lengths)]. For a Padded input x, x.with_data(output) does that too."
     )
 
 

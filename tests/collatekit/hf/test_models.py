@@ -237,6 +237,62 @@ def test_predict_gives_each_sample_its_own_output(kind, task, labels, collate):
         assert_close(result[name], tuple(layer[0] for layer in own[name]))
 
 
+def to_width(values, filler, width=8):
+    return values + [filler] * (width - len(values))
+
+
+def with_padded_text(ids, **others):
+    return {"input_ids": to_width(ids, 0), "attention_mask": to_width([1] * len(ids), 0)} | others
+
+
+@pytest.mark.parametrize("form", ["labels", "decoder's mask", "collated", "collated with ids"])
+@pytest.mark.filterwarnings("ignore:predict leaves out the loss", "error:predict ran")
+def test_predict_cuts_a_target_by_its_own_length(form):
+    model = tiny("t5", "Seq2SeqLM", **T5)
+    pairs = [([5] * a, [7] * b) for a, b in [(3, 2), (4, 5), (3, 8), (8, 3), (2, 2)] * 4]
+    own = [{"input_ids": source, "labels": target} for source, target in pairs]
+
+    def collate(samples):  # as DataCollatorForSeq2Seq(pad_to_multiple_of=8) does
+        rules = {"input_ids": Pad(size=8), "labels": Pad(-100, size=8)}
+        batch = Collate(rules, plain=True, masks=MASKS)(samples)
+        if form == "collated with ids":
+            batch["decoder_input_ids"] = model._shift_right(batch["labels"])
+        return batch
+
+    samples = [with_padded_text(source, labels=to_width(target, -100)) for source, target in pairs]
+    if form == "decoder's mask":
+        for sample, (_, target) in zip(samples, pairs, strict=True):
+            del sample["labels"]
+            sample["decoder_input_ids"] = to_width([0, *target[:-1]], 0)
+            sample["decoder_attention_mask"] = to_width([1] * len(target), 0)
+    arguments = (own, collate) if form.startswith("collated") else (samples, Collate())
+    results = predict(model, *arguments)
+    assert_close([x.logits for x in results], [alone(model, sample).logits[0] for sample in own])
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "labels"),
+    [
+        ("bert", "SequenceClassification", lambda ids: to_width([1.0], 0.0)),
+        ("bert", "TokenClassification", lambda ids: to_width([1] * (len(ids) - 1), -100)),
+        ("gpt2", "CausalLM", lambda ids: to_width(ids, 0)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:predict leaves out the loss", "error:predict ran")
+def test_predict_takes_any_labels_that_are_as_wide_as_the_padded_text(kind, task, labels):
+    model, texts = tiny(kind, task, num_labels=8), [[5, 6, 7], [8, 9], [4] * 8]
+    results = predict(model, [with_padded_text(x, labels=labels(x)) for x in texts], Collate())
+    expected = [alone(model, {"input_ids": ids}).logits[0] for ids in texts]
+    assert_close([result.logits for result in results], expected)
+
+
+@pytest.mark.filterwarnings("ignore:predict leaves out the loss", "error:predict ran")
+def test_predict_keeps_the_one_row_of_a_packed_batch():
+    model, samples = tiny("llama"), samples_with(None)
+    results = predict(model, samples, PackedCollator(model))
+    assert_close([x.logits for x in results], [alone(model, sample).logits for sample in samples])
+
+
 def test_predict_says_that_it_leaves_out_the_mean_loss():
     with pytest.warns(UserWarning, match="leaves out the loss"):
         [result] = predict(tiny("gpt2"), samples_with(hide_prompt)[:1], PAD_BOTH)
