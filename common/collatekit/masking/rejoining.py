@@ -1,7 +1,7 @@
 """Join the outputs of a module that ran alone. Trials show which dims are the batch, or ragged."""
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count, repeat
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def rejoined(split: SplitCall, place: int, results: Sequence[Any], is_root: bool
     like = _ragged_axes(split, place, first)
     dim = _batch_dim(split, place, results)
     # A scalar may be a squeezed score. But a loss over the batch can't be made from the samples'.
-    if first.dim() == 0 and not (is_root and _growth_in_a_batch(split, place, first)):
+    if first.dim() == 0 and not (is_root and any(_growth_in_a_batch(split, place, first))):
         raise UnsupportedOperation("its output is a scalar, which can't be joined by sample")
     if dim is None and is_root:  # the caller gets them stacked
         results, like, dim = [result[None] for result in results], [(), *like], 0
@@ -57,22 +57,21 @@ def _batch_dim(split: SplitCall, place: int, results: Sequence[Tensor]) -> int |
     if not fitting:
         return None
     growth = _growth_in_a_batch(split, place, results[0])
-    if growth and len(growth) == results[0].dim() and any(growth):
+    if len(growth) == results[0].dim() and any(growth):
         return next((dim for dim in fitting if growth[dim]), None)
     # A module that takes no batch, or ignores it, may still keep a dim for its batch of one.
     is_ragged_output = len({result.shape for result in results}) > 1
     return fitting[0] if fitting[0] == 0 or is_ragged_output else None
 
 
-def _growth_in_a_batch(split: SplitCall, place: int, output: Tensor) -> list[bool] | None:
-    """For each dim that the output has in a batch, whether it grows with it. None if that fails."""
+def _growth_in_a_batch(split: SplitCall, place: int, output: Tensor) -> list[bool]:
+    """Whether each dim of the output grows with the batch. Empty if the module takes no batch."""
     if (key := _key("batch dim", split, place, output)) not in split.learned:
         rows = next(n for n in count(2) if n not in output.shape)
         shape = _shape_on_trial(split, split.batch_of(0, split.reading, [0] * rows), place)
-        alone = [*output.shape, *[1] * len(shape or ())]
-        split.learned[key] = shape and [
-            n == own * rows for n, own in zip(shape, alone, strict=False)
-        ]
+        alone = chain(output.shape, repeat(1))  # a squeeze may have taken dims of 1 away
+        growth = [size == rows * own for size, own in zip(shape or [], alone, strict=False)]
+        split.learned[key] = growth
     return split.learned[key]
 
 

@@ -61,13 +61,7 @@ def is_watched(func: Func, notes: ForwardPass) -> bool:
 
 def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardPass) -> Any:
     """`call(func, args, kwargs)`, with what it mixes noted, and refused if a total flows back."""
-    tensors = find((args, kwargs), Tensor)
-    if func in _CONVERSIONS:
-        tensors = tensors[:1]
-    elif name_of(func).startswith("new_"):
-        tensors = tensors[1:]
-    elif func is torch.autograd.grad:  # of a sum, each sample's gradient is its own
-        tensors = []
+    tensors = _tensors_read_by(func, args, kwargs)
     kind = kind_of(tensors, notes)
     if kind in (Mixed.COUNT, Mixed.TOTAL) and func in _TO_PYTHON:
         notes.has_read_a_total = True
@@ -75,22 +69,42 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
 
     result = call(func, args, kwargs)
     outputs = find([args[:1] if is_in_place(func, kwargs) else result], Tensor)
-    reaches_samples = any(
-        isinstance(x, Ragged) and (any(x.axes) or type(x) is Apart) for x in outputs
-    )
-    if notes.has_read_a_total and (
-        (reaches_samples and _is_arithmetic(func)) or func in _TO_TENSOR
-    ):
+    reaches_samples = any(map(_differs_by_sample, outputs))
+    may_pass_numbers_on = func in _TO_TENSOR or (reaches_samples and _is_arithmetic(func))
+    if notes.has_read_a_total and may_pass_numbers_on:
         numbers = [x for x in leaves((args, kwargs)) if type(x) is not Extent]
         notes.numbers_used_since += [float(x) for x in numbers if isinstance(x, Real)]
     if reaches_samples:
         _check(func, kind, outputs)
-    elif outputs and (kind := _kind_of_result(func, args, kwargs, tensors, kind)):
+    elif kind := _kind_of_result(func, args, kwargs, tensors, kind):
         for x in outputs:
-            if x.layout is torch.strided and (kind is not Mixed.COUNT or x.numel() == 1):
-                is_float_now = kind is Mixed.COUNT and x.is_floating_point()
-                notes.mixed[storage_of(x)] = Mixed.TOTAL if is_float_now else kind
+            _mark(x, kind, notes)
     return result
+
+
+def _tensors_read_by(func: Func, args: Any, kwargs: Any) -> list[Tensor]:
+    """Those whose values count for the result."""
+    tensors = find((args, kwargs), Tensor)
+    if func in _CONVERSIONS:
+        return tensors[:1]
+    if name_of(func).startswith("new_"):
+        return tensors[1:]
+    if func is torch.autograd.grad:  # of a sum, each sample's gradient is its own
+        return []
+    return tensors
+
+
+def _differs_by_sample(x: Tensor) -> bool:
+    return type(x) is Apart or (type(x) is Ragged and any(x.axes))
+
+
+def _mark(x: Tensor, kind: Mixed, notes: ForwardPass) -> None:
+    if x.layout is not torch.strided:  # which has no one storage
+        return
+    if kind is Mixed.COUNT and x.numel() != 1:  # it was used as a size, as in arange(lengths.max())
+        return
+    is_float_now = kind is Mixed.COUNT and x.is_floating_point()
+    notes.mixed[storage_of(x)] = Mixed.TOTAL if is_float_now else kind
 
 
 def _nudged(total: Tensor, nudge: float | None) -> Tensor:

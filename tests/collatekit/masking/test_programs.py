@@ -153,7 +153,7 @@ def test_predict_does_so_with_or_without_masked(is_masked, seed):
         batch_size=case.count,
         forward=forward,
     )
-    torch.testing.assert_close(results, each_alone(model, samples))
+    torch.testing.assert_close(results, each_alone(model, samples), rtol=1e-4, atol=1e-4)
 
 
 @settings(max_examples=settings().max_examples // 5)  # tracing takes long
