@@ -101,6 +101,37 @@ def test_a_tables_timestamps_are_not_merged_and_the_doctors_rule_keeps_them(colu
     assert load(dataset, diagnose(dataset).collate)["t"].tolist() == column
 
 
+ROWS = [[1700000001, 0.5], [1700000002, 0.7]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "samples"),
+    [
+        (Pad, [ROWS]),
+        (Pad, [[row[::-1] for row in ROWS], [], [[math.nan, 1700000003]]]),
+        (Pack, [ROWS[:1], ROWS[1:]]),
+        (Pad, [np.transpose(ROWS).tolist()]),
+        (Stack, ROWS),
+        (Stack, [[0.5, 1700000001.0], [0.7, 1700000002.0]]),
+        (Stack, [list(map(torch.tensor, row)) for row in ROWS]),
+    ],
+)
+def test_a_column_of_timestamps_is_not_merged(rule, samples):
+    assert_refused(rule(), samples, "its column", "dtype=torch.float64")
+
+
+def test_float64_keeps_the_column_and_the_doctor_chooses_it():
+    assert Pad(dtype=torch.float64)([ROWS]).data.tolist() == [ROWS]
+    samples = [{"x": ROWS}, {"x": ROWS[:1]}]
+    assert diagnose(samples).collate(samples)["x"].data[0].tolist() == ROWS
+
+
+def test_columns_of_large_measurements_still_become_float32():
+    peaks = [[137.1, 2.8e9 + 1, math.nan], [152.1, 1.9e9 + 1, math.nan]]
+    for samples in ([peaks], [peaks[:1]], [peaks, peaks[:1]]):
+        assert Pad()(samples).data.dtype == torch.float32
+
+
 def test_ids_too_long_for_float64_are_not_sent_there():
     assert_refused(Pad(), [[2**60, 2**60 + 1, math.nan]], "stay int64")
 

@@ -20,7 +20,7 @@ from .ignoring import ID_DTYPES
 from .limits import MAX_LIST_DIMS, check_nesting, too_deep
 from .palettes import check_palettes, has_palette
 from .records import is_from, is_number_series
-from .rounding import check_rounding, is_small, surely_stay_apart
+from .rounding import are_small, check_rounding, surely_stay_apart, tables
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 SEQUENCES = (list, tuple, range, deque)
@@ -77,8 +77,8 @@ def to_tensors(
     is_feature = target.itemsize >= 4 and not any(tensor.dim() for tensor, _ in exact)
     rounds = is_feature or not all(is_whole(x.dtype) for x, _ in exact if x.numel())
     tensors = [_cast(tensor, target, rounds, place, i) for i, (tensor, _) in enumerate(exact)]
-    if dtype is None and _rounding_may_merge([tensor for tensor, _ in exact], values, target):
-        check_rounding(_python_numbers(values, place), target, place)
+    if dtype is None:
+        _check_rounding([tensor for tensor, _ in exact], values, target, place)
     return tensors
 
 
@@ -94,18 +94,30 @@ def palette_images(values: Sequence[Any]) -> list[tuple[int, Any]]:
     return found
 
 
-def _rounding_may_merge(exact: list[Tensor], values: Sequence[Any], target: torch.dtype) -> bool:
+def _check_rounding(
+    exact: list[Tensor], values: Sequence[Any], target: torch.dtype, place: Place
+) -> None:
     is_readable = type(exact[0]) is Tensor and not (exact[0].is_meta or exact[0].is_sparse)
     if not (target.is_floating_point and is_readable):
+        return
+    if all(x.dtype == target for x in exact) and not any(map(_mixes_dtypes, values)):
+        return
+    filled = [i for i, x in enumerate(exact) if x.numel()]
+    arrays = [exact[i].double().numpy(force=True) for i in filled]
+    if not arrays or are_small(np.concatenate(arrays, axis=None), target):
+        return
+    if not all(surely_stay_apart(table, target) for table in tables(arrays)):
+        numbers = [np.array([*_python_numbers(values[i], place)], object) for i in filled]
+        samples = [own.reshape(x.shape) for own, x in zip(numbers, arrays, strict=True)]
+        check_rounding(samples, target, place)
+
+
+def _mixes_dtypes(value: Any) -> bool:
+    """Whether this is a list that may have been rounded already, on its way to one tensor."""
+    if not isinstance(value, SEQUENCES):
         return False
-    # A list may have been rounded already, on its way to one tensor.
-    if all(x.dtype == target for x in exact) and not isinstance(values[0], SEQUENCES):
-        return False
-    filled = [x.detach() for x in exact if x.numel()]
-    if not filled or is_small(filled[0][(0,) * filled[0].dim()].item(), target):
-        return False
-    numbers = torch.cat([x.flatten().cpu().double() for x in filled])
-    return not surely_stay_apart(numbers.numpy(), target)
+    dtypes = {getattr(item, "dtype", None) for item in value}
+    return None in dtypes or len(dtypes) > 1
 
 
 def _python_numbers(value: Any, place: Place) -> Iterator[float]:
@@ -118,14 +130,15 @@ def _python_numbers(value: Any, place: Place) -> Iterator[float]:
         yield from _exact(value, place, 0)[0].flatten().tolist()
 
 
-def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
+def from_flat(flat: Flat, dtype: torch.dtype | None) -> Tensor | None:
     """The fast path: what these Python numbers become. None means "take the slow path"."""
+    numbers = flat.numbers
     if len(numbers) == 0 or numbers.dtype == np.uint64:
         return None
     python_type = {"b": bool, "f": float}.get(numbers.dtype.kind, int)
     if dtype is None:
         dtype = _python_dtype(python_type)
-        if python_type is float and not surely_stay_apart(numbers, dtype):
+        if python_type is float and not _flat_stays_apart(flat, dtype):
             return None
     # The usual cases need no pass over the values to see that they fit.
     if dtype == torch.int64 and python_type is int:
@@ -139,6 +152,16 @@ def from_flat(numbers: np.ndarray, dtype: torch.dtype | None) -> Tensor | None:
     tensor = torch.from_numpy(numbers.astype(_EXACT[python_type]))
     cast = tensor.to(dtype)
     return cast if cast is tensor or first_lost(tensor, cast, rounds=False) is None else None
+
+
+def _flat_stays_apart(flat: Flat, dtype: torch.dtype) -> bool:
+    numbers, lengths = flat
+    if are_small(numbers, dtype):
+        return True
+    width = 1 if lengths is None or (lengths != lengths[0]).any() else lengths[0]
+    if width > 1 and not surely_stay_apart(numbers.reshape(-1, width), dtype):
+        return False
+    return surely_stay_apart(numbers[:, None], dtype)
 
 
 def flatten(values: list[Any]) -> Flat | None:

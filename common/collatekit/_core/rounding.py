@@ -1,11 +1,12 @@
 """Notice when the default float dtype would merge large values, such as timestamps or ids.
 
 Past 2**24, float32 no longer holds every integer. That is harmless for measurements, which are far
-apart at that size, so what counts is how far a value moves compared with the field's spread.
+apart at that size, so what counts is how far a value moves compared with the spread of its field.
+In rows of [time, value] the small values make that spread wide, so each column also counts alone.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,25 +21,40 @@ def exact_up_to(dtype: torch.dtype) -> float:
     return 2 / torch.finfo(dtype).eps
 
 
-def is_small(number: float, dtype: torch.dtype) -> bool:
-    """One small number clears its whole field: beside it, any large one makes the spread wide."""
-    return abs(number) <= exact_up_to(dtype) / 2
+def are_small(numbers: np.ndarray, dtype: torch.dtype) -> bool:
+    """The quickest test, which clears ordinary floats."""
+    return not np.count_nonzero(np.abs(numbers) >= np.float64(exact_up_to(dtype)))
 
 
-def surely_stay_apart(numbers: np.ndarray, dtype: torch.dtype) -> bool:
-    """The quick test, from the range of `numbers` [N] alone. False leaves the question open."""
-    if is_small(float(numbers[0]), dtype):
-        return True
-    finite = numbers[np.isfinite(numbers)]
-    if len(finite) == 0:
-        return True
-    low, high, limit = float(finite.min()), float(finite.max()), exact_up_to(dtype)
-    largest = max(-low, high)
-    return largest < limit or largest / limit <= MOST_OF_SPREAD * (high - low)
+def tables(samples: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """The field as [rows, columns]: as one column, then by each dim that no sample differs in."""
+    yield np.concatenate([sample.reshape(-1, 1) for sample in samples])
+    for dim in range(min(sample.ndim for sample in samples)):
+        if len({sample.shape[dim] for sample in samples}) == 1:
+            width = samples[0].shape[dim]
+            yield np.concatenate([x.swapaxes(dim, -1).reshape(-1, width) for x in samples])
 
 
-def check_rounding(numbers: Iterable[float], dtype: torch.dtype, place: Place) -> None:
-    """The exact test, on all of a field's values as Python numbers."""
+def surely_stay_apart(table: np.ndarray, dtype: torch.dtype) -> bool:
+    """The quick test, from the range of each column alone. False leaves the question open."""
+    limit = exact_up_to(dtype)
+    finite = np.isfinite(table)
+    low = table.min(0, where=finite, initial=np.inf).astype(np.float64)
+    high = table.max(0, where=finite, initial=-np.inf).astype(np.float64)
+    largest = np.maximum(-low, high)
+    is_wide = largest / limit <= MOST_OF_SPREAD * high - MOST_OF_SPREAD * low
+    return bool(((largest < limit) | is_wide).all())
+
+
+def check_rounding(samples: Sequence[np.ndarray], dtype: torch.dtype, place: Place) -> None:
+    """The exact test, on arrays of Python numbers."""
+    for table in tables(samples):
+        what = "the values" if table.shape[1] == 1 else "the values of its column"
+        for column in table.T:
+            _check_column(column, what, dtype, place)
+
+
+def _check_column(numbers: Iterable[float], what: str, dtype: torch.dtype, place: Place) -> None:
     finite = sorted({number for number in numbers if math.isfinite(number)})
     if len(finite) < 2:
         return
@@ -51,8 +67,8 @@ def check_rounding(numbers: Iterable[float], dtype: torch.dtype, place: Place) -
             if any(float(x) != x for x in finite):
                 keep = "put an integer such as -1 in place of each float, so that they stay int64"
             raise place.error(
-                f"{dtype} would round {number} to {result}, and the values of this batch span "
-                f"only {spread:g}.",
+                f"{dtype} would round {number} to {result}, and {what} span only {spread:g} "
+                "in this batch.",
                 f"{keep}, or subtract an offset in __getitem__. To accept the rounding, pass "
                 f"dtype={dtype}.",
                 cause="Large values close together, such as timestamps or ids, would merge.",

@@ -63,7 +63,7 @@ class Pack(Rule[Packed]):
     def collate_flat(self, flat: Flat, place: Place) -> Packed | None:
         if flat.lengths is None or self.each is not None or self.dim not in (0, -1):
             return None
-        joined = from_flat(flat.numbers, self.dtype)
+        joined = from_flat(flat, self.dtype)
         return None if joined is None else Packed(joined.clone(), _offsets(flat.lengths), self.dim)
 
     def _collate_items(self, each: AnyRule, values: list[Any], place: Place) -> Packed:

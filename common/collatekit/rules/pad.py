@@ -125,7 +125,7 @@ class Pad(Rule[Padded]):
     def collate_flat(self, flat: Flat, place: Place) -> Padded | None:
         if flat.lengths is None or self._dims not in ((0,), (-1,)) or self.permute is not None:
             return None
-        joined = from_flat(flat.numbers, self.dtype)
+        joined = from_flat(flat, self.dtype)
         return None if joined is None else self._scatter(joined, flat.lengths, place)
 
     def _permuted(self, x: Tensor, order: Sequence[int], place: Place, position: int) -> Tensor:

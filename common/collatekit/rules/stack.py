@@ -53,7 +53,7 @@ def stack_values(
 def stack_flat(flat: Flat, dtype: torch.dtype | None) -> Tensor | None:
     if flat.lengths is not None and (flat.lengths != flat.lengths[0]).any():
         return None
-    numbers = from_flat(flat.numbers, dtype)
+    numbers = from_flat(flat, dtype)
     if numbers is None:
         return None
     # A copy owns its memory. NumPy's can't be resized, as `out=` and resize_() need.
