@@ -4,6 +4,7 @@ import math
 import pickle
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -204,3 +205,26 @@ def test_the_doctor_says_what_to_do_with_palette_images():
     diagnosis = diagnose([RED, BLUE])
     assert "palette image" in diagnosis.problems[0].description
     assert any("convert('RGB')" in note for note in diagnosis.notes)
+
+
+VITALS = {"hr": 80.0, "temp": 37.0}
+
+
+@pytest.mark.parametrize("rule", [Pad(), Pack(), Stack()])
+@pytest.mark.parametrize("other", [{"temp": 36.0, "hr": 70.0}, {"hr": 70.0, "spo2": 98.0}])
+@pytest.mark.parametrize("form", [lambda row: pd.DataFrame([row]), lambda row: [pd.Series(row)]])
+def test_columns_of_other_names_are_not_joined(rule, other, form):
+    assert_refused(rule, [form(VITALS), form(other)], "'temp'", "frame[names]")
+    assert_refused(Stack(), [pd.Series(VITALS), pd.Series(other)], "'temp'", "to_numpy()")
+
+
+def test_the_same_names_are_joined_whatever_the_rows_are_called():
+    frames = [pd.DataFrame([VITALS], ["a"]), pd.DataFrame([{"temp": 36.0, "hr": 70.0}], ["b"])]
+    batch = Pad()([frame[["hr", "temp"]] for frame in frames])
+    assert batch.data.tolist() == [[[80, 37]], [[70, 36]]]
+
+
+def test_names_along_a_padded_dim_may_differ_but_not_swap():
+    counts = [pd.Series({"the": 2, "cat": 1}), pd.Series({"a": 3, "dog": 4})]
+    assert Pad()(counts).data.tolist() == [[2, 1], [3, 4]]
+    assert_refused(Pad(), [counts[0], counts[0].iloc[::-1]], "'cat'")

@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,6 +21,7 @@ from .limits import MAX_LIST_DIMS, check_nesting, too_deep
 from .palettes import check_palettes, has_palette
 from .records import is_from, is_number_series
 from .rounding import are_small, check_rounding, surely_stay_apart, tables
+from .tables import check_column_names, is_table_or_row
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 SEQUENCES = (list, tuple, range, deque)
@@ -49,11 +50,16 @@ def describe(value: Any) -> str:
 
 
 def to_tensors(
-    values: Sequence[Any], dtype: torch.dtype | None, place: Place, for_classes: bool = False
+    values: Sequence[Any],
+    dtype: torch.dtype | None,
+    place: Place,
+    for_classes: bool = False,
+    dims: Sequence[int] = (),
 ) -> list[Tensor]:
     """One tensor per value, all of `dtype`, or of the promoted dtype if that is None.
 
     `for_classes` says that the rule is one for label maps, so a palette image's indices are meant.
+    `dims` are those in which the rule lets the values differ.
     """
     if set(map(type, values)) == {Tensor}:
         kinds = {(tensor.dtype, tensor.is_cpu, tensor.layout) for tensor in values}
@@ -70,7 +76,10 @@ def to_tensors(
                 "return CPU tensors of one layout from __getitem__, and move the batch in the "
                 "training loop with to_device(batch, device).",
             )
-    if images := palette_images(values):
+    if named := find(values, is_table_or_row):
+        ndim = max(tensor.dim() for tensor, _ in exact)
+        check_column_names(named, -1 in dims or ndim - 1 in dims, place)
+    if images := find(values, has_palette):
         check_palettes(images, for_classes or dtype in ID_DTYPES, place)
     target = dtype or _common_dtype(exact) or torch.get_default_dtype()
     # Integers are rounded only as measurements: among floats, or as one float32 feature a sample.
@@ -82,14 +91,14 @@ def to_tensors(
     return tensors
 
 
-def palette_images(values: Sequence[Any]) -> list[tuple[int, Any]]:
+def find(values: Sequence[Any], is_wanted: Callable[[Any], bool]) -> list[tuple[int, Any]]:
     """Those among the values and inside their lists, each with its value's position."""
     found = []
     for position, value in enumerate(values):
         if isinstance(value, SEQUENCES):
             if value and not isinstance(value[0], NUMBERS):
-                found += [(position, image) for _, image in palette_images(value)]
-        elif has_palette(value):
+                found += [(position, item) for _, item in find(value, is_wanted)]
+        elif is_wanted(value):
             found.append((position, value))
     return found
 

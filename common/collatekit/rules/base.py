@@ -82,8 +82,9 @@ def dense_tensors(
     rule: object,
     place: Place,
     for_classes: bool = False,
+    dims: Sequence[int] = (),
 ) -> list[Tensor]:
-    tensors = to_tensors(values, dtype, place, for_classes)
+    tensors = to_tensors(values, dtype, place, for_classes, dims)
     if tensors[0].is_sparse:
         raise place.error(
             f"{place.name(0)} is a sparse tensor, and {rule!r} would have to make it dense.",

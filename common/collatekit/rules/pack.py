@@ -54,7 +54,7 @@ class Pack(Rule[Packed]):
         flat = flatten(values) if values else None
         if flat and (fast := self.collate_flat(flat, place)) is not None:
             return fast
-        tensors = dense_tensors(values or [[]], self.dtype, self, place)
+        tensors = dense_tensors(values or [[]], self.dtype, self, place, dims=(self.dim,))
         tensors = align(tensors, (self.dim,), self, place)
         lengths = [tensor.shape[self.dim] for tensor in tensors]
         joined = assemble.concatenate(tensors, self.dim, sum(lengths))

@@ -106,7 +106,8 @@ class Pad(Rule[Padded]):
             if fast is not None:
                 return fast
 
-        tensors = dense_tensors(values, self.dtype, self, place, for_classes=self._has_value)
+        varying = dims if self.permute is None else ()
+        tensors = dense_tensors(values, self.dtype, self, place, self._has_value, varying)
         if self.permute is not None:
             tensors = [self._permuted(x, self.permute, place, i) for i, x in enumerate(tensors)]
         tensors = align(tensors, dims, self, place)

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import assemble
-from .._core.convert import palette_images
+from .._core.convert import find
 from .._core.dtypes import is_whole
 from .._core.errors import Place
 from .._core.ignoring import names_a_target, words_of
+from .._core.palettes import has_palette
 from .._core.shapes import align
 from .base import Rule, dense_tensors, integers, require, spread
 
@@ -38,14 +39,14 @@ class Resize(Rule[Tensor]):
         if not values:
             return torch.empty(0, *size)
         picks = self.mode in ("nearest", "nearest-exact")
-        if not picks and (palettes := palette_images(values)):
+        if not picks and (palettes := find(values, has_palette)):
             raise place.error(
                 f"{place.name(palettes[0][0])} is a palette image, and {self!r} would blend its "
                 "indices into others.",
                 f'for a label map, use Resize({self.size}, mode="nearest"). For a picture, return '
                 "image.convert('RGB') from __getitem__.",
             )
-        images = dense_tensors(values, None, self, place, for_classes=picks)
+        images = dense_tensors(values, None, self, place, for_classes=picks, dims=(-2, -1))
         images = align(images, (-2, -1), self, place)
         for position, image in enumerate(images):
             if image.numel() == 0:

@@ -53,8 +53,8 @@ def _is_sequence(sketches: list[Sketch]) -> bool:
     lengths = {s.shape[0] if s.shape else len(s.parts) for s in ordered}
     if len(items) != 1:
         return False
-    if records[0].cls not in (tuple, list):  # a pandas row, unless the labels come and go
-        return len({tuple(s.parts) for s in records}) > 1 and items == {(False, False)}
+    if records[0].cls not in (tuple, list):  # a pandas row, unless the number of labels varies
+        return len(lengths) > 1 and items == {(False, False)}
     ranks = {len(p.shape) for s in records for p in s.parts.values() if p.kind == "numbers"}
     among_arrays = any(s.kind == "numbers" and s.shape and not _is_ordered(s) for s in sketches)
     return len(ranks) <= 1 and (among_arrays or len(lengths) > 1 or max(lengths) > MANY_ITEMS)
