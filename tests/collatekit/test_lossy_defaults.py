@@ -228,3 +228,32 @@ def test_names_along_a_padded_dim_may_differ_but_not_swap():
     counts = [pd.Series({"the": 2, "cat": 1}), pd.Series({"a": 3, "dog": 4})]
     assert Pad()(counts).data.tolist() == [[2, 1], [3, 4]]
     assert_refused(Pad(), [counts[0], counts[0].iloc[::-1]], "'cat'")
+
+
+BYTES = torch.tensor([[[0, 128], [255, 64]]], dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("rule", [Collate(), Stack(torch.float32), Pad(dims=(1, 2)), Resize(4)])
+@pytest.mark.parametrize("floats", [BYTES / 255, BYTES / 64 - 2])
+def test_images_of_two_scales_are_not_mixed(rule, floats):
+    assert_refused(rule, [BYTES, floats], "sample 0 is torch.uint8", "image / 255")
+    assert_refused(Pad(), [[BYTES, floats]], "item 0 of sample 0")
+
+
+def test_the_doctor_finds_the_image_of_another_scale():
+    [problem] = diagnose([BYTES / 255] * 50 + [BYTES]).problems
+    assert "sample 50 is torch.uint8" in problem.description
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (BYTES, BYTES.float()),
+        (BYTES, torch.zeros(1, 2, 2)),
+        (BYTES // 255, BYTES / 255),
+        (BYTES.long(), BYTES / 255),
+        (BYTES.flatten(), BYTES.flatten() / 255),
+    ],
+)
+def test_other_integers_go_beside_floats(pair):
+    assert torch.equal(Stack()(pair), torch.stack(pair))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .columns import Flat
-from .dtypes import first_lost, is_whole, promote
+from .dtypes import check_one_scale, first_lost, is_whole, promote
 from .errors import CollateError, Place
 from .ignoring import ID_DTYPES
 from .limits import MAX_LIST_DIMS, check_nesting, too_deep
@@ -81,6 +81,7 @@ def to_tensors(
         check_column_names(named, -1 in dims or ndim - 1 in dims, place)
     if images := find(values, has_palette):
         check_palettes(images, for_classes or dtype in ID_DTYPES, place)
+    check_one_scale([tensor for tensor, _ in exact], place)
     target = dtype or _common_dtype(exact) or torch.get_default_dtype()
     # Integers are rounded only as measurements: among floats, or as one float32 feature a sample.
     is_feature = target.itemsize >= 4 and not any(tensor.dim() for tensor, _ in exact)
@@ -327,6 +328,7 @@ def _from_items(value: Any, place: Place, position: int) -> Exact:
                 f"in {place.name(position)}, item 0 is {list(tensors[0].shape)} but item {index} "
                 f"is {list(tensor.shape)}, so the list is not one tensor."
             )
+    check_one_scale(tensors, inside)
     wide = promote(tensor.dtype for tensor in tensors)
     stacked = torch.stack([_cast(x, wide, True, inside, i) for i, x in enumerate(tensors)])
     return stacked, _common_dtype(exact)

@@ -2,7 +2,7 @@
 
 import cmath
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -45,6 +45,29 @@ def check_pad_value(value: complex, dtype: torch.dtype, place: Place) -> None:
         raise place.error(
             f"{dtype} can't hold the pad value {value!r}.",
             f"choose another value, or a dtype that holds it, as in Pad({value}, dtype={wide}).",
+        )
+
+
+def check_one_scale(tensors: Sequence[Tensor], place: Place) -> None:
+    """Refuse images of bytes, from 0 to 255, beside floats that were scaled or normalised."""
+    if len({tensor.dtype for tensor in tensors}) < 2:
+        return
+    raw = scaled = None
+    for position, image in enumerate(tensors):
+        if image.dim() < 2 or not image.numel() or image.is_meta or image.is_sparse:
+            continue
+        if image.dtype in (torch.uint8, torch.uint16) and image.int().max() > 1:
+            raw = position
+        elif image.is_floating_point() and (image.min() < 0 or 0 < image.max() <= 1):
+            scaled = position
+    if raw is not None and scaled is not None:
+        dtype, (low, high) = tensors[raw].dtype, tensors[scaled].detach().aminmax()
+        raise place.error(
+            f"{place.name(raw)} is {dtype}, but {place.name(scaled)} holds floats from "
+            f"{low:.3g} to {high:.3g}.",
+            f"bring all to one scale and dtype in __getitem__, as in image / {_range(dtype)[1]}. "
+            "If they have one scale already, convert the integers to float there.",
+            cause="Some images were scaled and others were not.",
         )
 
 
