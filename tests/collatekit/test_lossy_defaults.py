@@ -257,3 +257,15 @@ def test_the_doctor_finds_the_image_of_another_scale():
 )
 def test_other_integers_go_beside_floats(pair):
     assert torch.equal(Stack()(pair), torch.stack(pair))
+
+
+@pytest.mark.parametrize("rule", [Pad(), Pack(), Stack()])
+@pytest.mark.parametrize("kind", [np.timedelta64, np.datetime64])
+def test_times_are_refused_with_the_way_to_numbers(rule, kind):
+    assert_refused(rule, [[kind(1, "s")], [kind(1, "ms")]], "/ np.timedelta64(1, 's')")
+
+
+def test_a_field_of_durations_does_not_break_the_advice_for_another():
+    samples = [{"ids": [1] * n, "gaps": [np.timedelta64(1, "s")] * n} for n in (1, 2)]
+    assert_refused(Collate(), samples, "'ids': Pad()")
+    assert diagnose(samples).collate(samples)["gaps"] == [sample["gaps"] for sample in samples]

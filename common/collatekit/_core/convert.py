@@ -40,6 +40,10 @@ def is_numeric(value: Any) -> bool:
     return known or _is_image(value) or is_number_series(value)
 
 
+def is_number_type(cls: type) -> bool:
+    return issubclass(cls, NUMBERS) and cls is not np.timedelta64  # an integer, to NumPy
+
+
 def describe(value: Any) -> str:
     if value is None:
         return "None"
@@ -264,6 +268,13 @@ def _plain_tensor(tensor: Tensor) -> Tensor:
 
 
 def _from_array(value: np.ndarray, place: Place, position: int) -> Tensor:
+    if value.dtype.kind in "mM":
+        elapsed = "value" if value.dtype.kind == "m" else "(value - start)"
+        raise place.error(
+            f"{place.name(position)} holds {value.dtype}, and a tensor has no unit of time.",
+            f"return {elapsed} / np.timedelta64(1, 's') from __getitem__ for seconds, or give the "
+            "field Keep().",
+        )
     if value.dtype.kind not in "biufc":
         raise _not_numeric(describe(value), place, position)
     # torch can't wrap arrays that are flipped, byte-swapped, read-only or oddly strided.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..convert import NUMBERS, is_numeric, to_tensors
+from ..convert import is_number_type, is_numeric, to_tensors
 from ..errors import CollateError, Misfit, Place
 from ..ignoring import IGNORE, holds_ignore_index
 from ..limits import check_nesting
@@ -69,7 +69,7 @@ def _sequence(value: Any, is_sample: bool) -> Sketch:
     cls, types = type(value), set(map(type, value))
     if not value:
         return Sketch("empty", cls, (0,))
-    plain_numbers = all(issubclass(t, NUMBERS) for t in types)
+    plain_numbers = all(map(is_number_type, types))
     # As in Collate: these are records, though a tuple of one kind of number may be a sequence.
     if (is_sample or isinstance(value, tuple)) and not (plain_numbers and len(types) == 1):
         kind = "record"
