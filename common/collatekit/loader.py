@@ -1,6 +1,6 @@
 """`ResumableLoader`: a DataLoader that Lightning resumes at the right batch, with workers too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -50,5 +50,12 @@ class ResumableLoader(DataLoader[Any]):
             raise TypeError(
                 "ResumableLoader needs a BucketBatchSampler or a PackBatchSampler as its "
                 "batch_sampler, and in_order=True. For anything else, use a DataLoader."
+            )
+        count = self.batch_sampler._sizes.shape[1]
+        if isinstance(self.dataset, Sized) and len(self.dataset) != count:
+            raise ValueError(
+                f"The sampler has {count:,} sizes, and the dataset has {len(self.dataset):,} "
+                "samples.\nFix: give the sampler one size for each sample of this dataset. To use "
+                "only some of them, give the loader a Subset."
             )
         return self.batch_sampler

@@ -123,3 +123,10 @@ def test_a_resumable_loader_goes_on_with_the_next_batch(workers):
 def test_a_resumable_loader_refuses_a_sampler_that_has_no_state():
     with pytest.raises(TypeError, match="needs a BucketBatchSampler"):
         list(ResumableLoader(range(4), batch_size=2))
+
+
+@pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS)
+@pytest.mark.parametrize("count", [len(SIZES) - 1, len(SIZES) + 20])
+def test_a_resumable_loader_refuses_the_sampler_of_another_dataset(make, count):
+    with pytest.raises(ValueError, match=f"{len(SIZES)} sizes, and the dataset has {count}"):
+        next(iter(ResumableLoader(range(count), batch_sampler=make())))
