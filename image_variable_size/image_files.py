@@ -81,7 +81,7 @@ class ImageFile:
         size = _shrunk(pixels.shape[0], pixels.shape[1], self.max_side)
         if size == pixels.shape[:2]:
             return pixels
-        [small] = Resize(size)([torch.from_numpy(pixels).permute(2, 0, 1)])
+        [small] = Resize(size, mode="bilinear", permute=(2, 0, 1))([torch.from_numpy(pixels)])
         # A copy: in a worker, a rule writes to shared memory, which holds a file descriptor.
         return small.permute(1, 2, 0).numpy().copy()
 

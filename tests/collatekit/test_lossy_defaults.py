@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
+from torchvision import tv_tensors
 
 from collatekit import Collate, CollateError, Maybe, Pack, Pad, Resize, Stack, diagnose
 from collatekit.arrow import ArrowDataset
@@ -175,15 +176,53 @@ RED, BLUE = with_palette([[0]], (255, 0, 0)), with_palette([[0, 0]], (0, 0, 255)
     "image", [*(CLASSES.astype(t) for t in (np.int32, np.int16, np.uint16, np.uint8)), LABEL_MAP]
 )
 def test_resize_makes_no_new_class(image):
-    key = "mask" if getattr(image, "dtype", None) == np.uint8 else "x"
-    assert_refused(Collate({key: Resize(8)}), [{key: image}], 'mode="nearest"')
+    assert_refused(Resize(8), [image], 'mode="nearest"')
     assert np.unique(Resize(8, mode="nearest")([image])).tolist() == [0, 12]
 
 
-def test_images_of_integers_are_blended():
-    expected = Resize(8)([CLASSES.astype(np.float32)]).round().tolist()
-    assert Resize(8)([CLASSES.astype(np.uint8)]).tolist() == expected
-    assert Resize(8, mode="bilinear")([CLASSES.astype(np.int32)]).tolist() == expected
+PHOTO = np.random.default_rng(0).integers(256, size=(3, 40, 60), dtype=np.uint8)
+REGIONS = PHOTO[0, :5, :6].repeat(8, 0).repeat(10, 1)  # about 30 classes
+SPECK = np.pad(np.uint8([[10]]), ((1, 38), (7, 52)))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [REGIONS, REGIONS / 255, SPECK, np.stack([0 * SPECK, SPECK]), PHOTO % 3 / 2],
+    ids=["regions", "scaled", "speck", "two planes", "scattered"],
+)
+def test_a_label_map_is_known_by_its_values_under_any_name(labels):
+    samples = [(PHOTO, 0 * labels), (PHOTO, labels)]
+    assert_refused(Collate({0: Resize(16), 1: Resize(16)}), samples, 'field "1": sample 1')
+
+
+def test_a_mask_is_known_by_its_type():
+    assert_refused(Resize(16), [tv_tensors.Mask(PHOTO)], "is a Mask", 'mode="nearest"')
+
+
+def test_pictures_are_blended_also_when_blank_or_beside_a_drawing():
+    stroke = Image.new("L", (240, 160))
+    ImageDraw.Draw(stroke).line((90, 10, 150, 150), 255, 20)
+    digit, red = stroke.resize((60, 40)), Image.new("RGB", (9, 7), "red")
+    ramp = torch.linspace(0, 1, 40)[:, None].expand(40, 60)
+    for images in ([PHOTO], [PHOTO // 16], [ramp], [digit], [red], [REGIONS, PHOTO[0]]):
+        assert torch.equal(Resize(16)(images), Resize(16, mode="bilinear")(images))
+
+
+def test_with_a_mode_integers_are_blended():
+    blend = Resize(8, mode="bilinear")
+    expected = blend([CLASSES.astype(np.float32)]).round().tolist()
+    assert blend([CLASSES.astype(np.uint8)]).tolist() == expected
+    assert blend([CLASSES.astype(np.int32)]).tolist() == expected
+
+
+@pytest.mark.parametrize("mode", [None, "nearest"])
+def test_resize_does_not_take_the_height_for_channels(mode):
+    images = [PHOTO.transpose(1, 2, 0), PHOTO[:, :20].transpose(1, 2, 0)]
+    assert_refused(Resize(16, mode=mode), images, "permute=(2, 0, 1)", "permute=(0, 1, 2)")
+    assert_refused(Resize(16, mode=mode), [np.stack(images[:1])], "permute=(0, 3, 1, 2)")
+    expected = Resize(16, mode=mode)([PHOTO, PHOTO[:, :20]])
+    assert torch.equal(Resize(16, mode=mode, permute=(2, 0, 1))(images), expected)
+    assert Resize(16, mode=mode, permute=(0, 1, 2))(images[:1]).shape == (1, 40, 16, 16)
 
 
 @pytest.mark.parametrize("rule", [Pad(dims=(1, 2)), Stack(), Collate(), Pack(Stack())])

@@ -94,6 +94,16 @@ def dense_tensors(
     return tensors
 
 
+def permuted(
+    tensors: list[Tensor], order: Sequence[int], rule: object, place: Place
+) -> list[Tensor]:
+    for position, x in enumerate(tensors):
+        if x.dim() != len(order) and x.shape != (0,):
+            shape = list(x.shape)
+            raise place.misfit(f"{place.name(position)} is {shape}, which {rule!r} can't permute.")
+    return [x if x.shape == (0,) else x.permute(*order) for x in tensors]
+
+
 def spread(setting: int | Sequence[int], count: int) -> tuple[int, ...]:
     """A setting given once or per dim, as a tuple."""
     if isinstance(setting, tuple | list | range):
@@ -116,6 +126,12 @@ def integers(
 
 def require_dtype(rule: Any) -> None:
     require(isinstance(rule.dtype, torch.dtype | None), rule, "dtype", "a torch dtype")
+
+
+def require_permutation(rule: Any) -> None:
+    if rule.permute is not None:
+        order = integers(rule, "permute")
+        require(sorted(order) == list(range(len(order))), rule, "permute", "like (2, 0, 1)")
 
 
 def require(condition: bool, rule: object, name: str, wanted: str) -> None:

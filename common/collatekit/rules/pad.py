@@ -21,7 +21,16 @@ from .._core.ignoring import DEFAULT_ZERO, DefaultZero, check_no_targets
 from .._core.limits import check_padded_size
 from .._core.shapes import align
 from ..containers import Padded
-from .base import Rule, dense_tensors, integers, require, require_dtype, spread
+from .base import (
+    Rule,
+    dense_tensors,
+    integers,
+    permuted,
+    require,
+    require_dtype,
+    require_permutation,
+    spread,
+)
 
 _DTYPE = operator.attrgetter("dtype")
 
@@ -67,9 +76,7 @@ class Pad(Rule[Padded]):
         if self.shapes is not None:
             require(self.size is None, self, "size", "None when shapes are given")
             object.__setattr__(self, "shapes", as_shapes(self.shapes, len(dims)))
-        if self.permute is not None:
-            order = integers(self, "permute")
-            require(sorted(order) == list(range(len(order))), self, "permute", "like (2, 0, 1)")
+        require_permutation(self)
         if self.dtype is not None:
             check_pad_value(self.value, self.dtype, Place())
 
@@ -109,7 +116,7 @@ class Pad(Rule[Padded]):
         varying = dims if self.permute is None else ()
         tensors = dense_tensors(values, self.dtype, self, place, self._has_value, varying)
         if self.permute is not None:
-            tensors = [self._permuted(x, self.permute, place, i) for i, x in enumerate(tensors)]
+            tensors = permuted(tensors, self.permute, self, place)
         tensors = align(tensors, dims, self, place)
         like, shapes = tensors[0], [tensor.shape for tensor in tensors]
         sizes = np.array([[shape[dim] for dim in dims] for shape in shapes], np.int64)
@@ -128,12 +135,6 @@ class Pad(Rule[Padded]):
             return None
         joined = from_flat(flat, self.dtype)
         return None if joined is None else self._scatter(joined, flat.lengths, place)
-
-    def _permuted(self, x: Tensor, order: Sequence[int], place: Place, position: int) -> Tensor:
-        if x.dim() != len(order) and x.shape != (0,):
-            shape = list(x.shape)
-            raise place.misfit(f"{place.name(position)} is {shape}, which {self!r} can't permute.")
-        return x if x.shape == (0,) else x.permute(*order)
 
     def _collate_vectors(self, values: list[Any], place: Place) -> Padded | None:
         """Short 1-D tensors of one dtype. torch.cat checks their dims and devices in one call."""

@@ -12,10 +12,12 @@ from .._core import assemble
 from .._core.convert import find
 from .._core.dtypes import is_whole
 from .._core.errors import Place
-from .._core.ignoring import names_a_target, words_of
+from .._core.label_maps import first_label_map, has_mask_type
 from .._core.palettes import has_palette
 from .._core.shapes import align
-from .base import Rule, dense_tensors, integers, require, spread
+from .base import Rule, dense_tensors, integers, permuted, require, require_permutation, spread
+
+MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,16 +25,19 @@ class Resize(Rule[Tensor]):
     """Resize the last two dims to `size`, (height, width) or one side for both. Keeps the dtype.
 
     Without a `mode` it is bilinear, but refuses what may be a label map.
+    `permute` reorders each sample's dims first, as to bring channels to the front.
     """
 
     size: int | Sequence[int]
     _: KW_ONLY
     mode: str | None = None
+    permute: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         integers(self, "size", 2, minimum=1)
         modes = ("bilinear", "bicubic", "nearest", "nearest-exact")
         require(self.mode in (None, *modes), self, "mode", f"one of {modes}")
+        require_permutation(self)
 
     def collate(self, values: list[Any], place: Place) -> Tensor:
         size = spread(self.size, 2)
@@ -47,6 +52,10 @@ class Resize(Rule[Tensor]):
                 "image.convert('RGB') from __getitem__.",
             )
         images = dense_tensors(values, None, self, place, for_classes=picks, dims=(-2, -1))
+        if self.permute is None:
+            self._check_channels_are_first(images, place)
+        else:
+            images = permuted(images, self.permute, self, place)
         images = align(images, (-2, -1), self, place)
         for position, image in enumerate(images):
             if image.numel() == 0:
@@ -56,22 +65,36 @@ class Resize(Rule[Tensor]):
                 )
         if picks:
             return assemble.stack([self._pick(image, size) for image in images])
-        self._check_is_no_label_map(images[0], place)
+        self._check_is_no_label_map(values, images, place)
         return assemble.stack([self._blend(image, size) for image in images])
 
-    def _check_is_no_label_map(self, image: Tensor, place: Place) -> None:
-        evidence, for_images = f"is {image.dtype}, as label maps are", 'pass mode="bilinear"'
-        if image.dtype in (torch.bool, torch.int64):
+    def _check_channels_are_first(self, images: list[Tensor], place: Place) -> None:
+        shapes = [image.shape for image in images]
+        if all(len(s) >= 3 and s[-1] == shapes[0][-1] <= MOST_CHANNELS < s[-3] for s in shapes):
+            *outer, height, width, channels = order = tuple(range(len(shapes[0])))
+            raise place.error(
+                f"{place.name(0)} is {list(shapes[0])}, which looks like channels last, and "
+                f"{self!r} resizes the last two dims.",
+                f"pass permute={(*outer, channels, height, width)}, which brings the channels to "
+                f"the front. If the last dim is the width, pass permute={order}.",
+            )
+
+    def _check_is_no_label_map(self, values: list[Any], images: list[Tensor], place: Place) -> None:
+        dtype, position, for_images = images[0].dtype, 0, 'pass mode="bilinear"'
+        evidence = f"is {dtype}, as label maps are"
+        if dtype in (torch.bool, torch.int64):
             for_images = "convert it to float"
-        elif self.mode is not None or not is_whole(image.dtype):
+        elif self.mode is not None:
             return
-        elif image.dtype == torch.uint8:  # as ordinary images are, so only the name can tell
-            is_named = names_a_target(place.path, 2) or "mask" in words_of(place.path)
-            if not is_named or image.shape[:-2].numel() > 1:
+        elif masks := find(values, has_mask_type):
+            position, evidence = masks[0][0], "is a Mask"
+        elif dtype == torch.uint8 or not is_whole(dtype):  # as pictures are, so the values tell
+            first = first_label_map(images)
+            if first is None:
                 return
-            evidence = "has the name and the single channel of a label map"
+            position, evidence = first, "has the few values or the flat regions of a label map"
         raise place.error(
-            f"{place.name(0)} {evidence}, and {self!r} would blend its values into others.",
+            f"{place.name(position)} {evidence}, and {self!r} would blend its values into others.",
             f'use Resize({self.size}, mode="nearest"). For an image, {for_images}.',
         )
 
