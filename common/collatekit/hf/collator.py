@@ -6,23 +6,37 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._core.errors import CollateError, Place
 from .._core.torch_private import unwrapped
 from ..rules import Pack
-from .models import IGNORE, longest_packed_document, longest_packed_row, transformers_model_in
+from .models import (
+    IGNORE,
+    is_causal_lm,
+    longest_packed_document,
+    longest_packed_row,
+    transformers_model_in,
+)
 from .packing_trial import why_unfit
 from .patching import data_parallel_error, let_trainer_serve
 
 _PACK = Pack(dtype=torch.int64)
-_LOSS_MASKS = "completion_mask", "assistant_masks"  # TRL's: 0 where there is nothing to learn
+LOSS_MASKS = "completion_mask", "assistant_masks"  # TRL's: 0 where there is nothing to learn
+_LABELS = "labels", "label_ids", "label"  # as transformers' default collator names them
 _NO_MASKS_OF_LOSS = "attention_mask", "special_tokens_mask"
 _MADE_HERE = "input_ids", "labels", "attention_mask", "position_ids", "use_cache"
 _PAD_INSTEAD = (
-    "pad instead, with Collate({'input_ids': Pad(), 'labels': Pad(-100)}, plain=True, "
-    "masks={'input_ids': 'attention_mask'}). TokenBudget keeps that small."
+    "pad instead. Give each sample labels: its ids, with -100 where there is nothing to learn, as "
+    "where a completion_mask is 0. Then use Collate({'input_ids': Pad(), 'labels': Pad(-100)}, "
+    "plain=True, masks={'input_ids': 'attention_mask'}). TokenBudget keeps the padding small."
+)
+_PAD_FOR_ANY_TASK = (
+    "pad instead, with Collate({'input_ids': Pad(pad_id)}, plain=True, "
+    "masks={'input_ids': 'attention_mask'}), where pad_id is the model's config.pad_token_id. Add "
+    "'labels': Pad(-100) if they are sequences. TokenBudget keeps the padding small."
 )
 
 Sample = Mapping[str, Any]
@@ -52,7 +66,7 @@ class PackedCollator:
         if reason := why_unfit(model, self):
             raise CollateError(
                 f"PackedCollator can't pack for this {type(model).__name__}: {reason}.\n"
-                f"Fix: {_PAD_INSTEAD}"
+                f"Fix: {_PAD_INSTEAD if is_causal_lm(model) else _PAD_FOR_ANY_TASK}"
             )
         inner = transformers_model_in(model)
         arguments = inspect.signature(inner.forward).parameters
@@ -65,11 +79,11 @@ class PackedCollator:
             _check(sample, position)
         self._check_lengths([len(sample["input_ids"]) for sample in samples])
         ids = _PACK.collate([sample["input_ids"] for sample in samples], Place(("input_ids",)))
-        labels = _PACK.collate([_labels(sample) for sample in samples], Place(("labels",))).values
+        labels = _PACK.collate([labels_of(sample) for sample in samples], Place(("labels",))).values
 
         # A first token could only be predicted from the document before it.
         is_target = ids.positions != 0
-        for name in _given(samples, _LOSS_MASKS):
+        for name in _given(samples, LOSS_MASKS):
             is_target &= _per_token(samples, name).bool()
         batch = {
             "input_ids": ids.values[None],
@@ -100,8 +114,17 @@ class PackedCollator:
             )
 
 
-def _labels(sample: Sample) -> Any:
-    return sample["input_ids"] if sample.get("labels") is None else sample["labels"]
+def labels_of(sample: Sample) -> Any:
+    return sample[_name_of_labels(sample)]
+
+
+def _name_of_labels(sample: Sample) -> str:
+    for name in _LABELS:
+        # A single `label` is the text's class, which many data sets come with.
+        is_class = name == "label" and not np.ndim(sample.get(name))
+        if sample.get(name) is not None and not is_class:
+            return name
+    return "input_ids"
 
 
 def _given(samples: Sequence[Sample], names: Sequence[str]) -> list[str]:
@@ -134,9 +157,11 @@ def _check(sample: Sample, position: int) -> None:
         shape = list(sample["input_ids"].shape)
         raise error("input_ids", f"is {shape}", "tokenize without return_tensors.")
     length = len(sample["input_ids"])
-    if not _fits_the_ids(_labels(sample), sample):
+    if not _fits_the_ids(labels_of(sample), sample):
         fix = f"give one label per id, unshifted, and {IGNORE} where there is nothing to learn."
-        raise error("labels", f"doesn't have a label for each of its {length} ids", fix)
+        raise error(
+            _name_of_labels(sample), f"doesn't have a label for each of its {length} ids", fix
+        )
 
     fields = {str(name): field for name, field in sample.items() if field is not None}
     if not all(fields.get("attention_mask", ())):
@@ -144,7 +169,12 @@ def _check(sample: Sample, position: int) -> None:
     if any(given != i for i, given in enumerate(fields.get("position_ids", ()))):
         fix = "give each document a sample of its own, and remove the field."
         raise error("position_ids", "has positions that don't count up from 0", fix)
-    for name in fields.keys() - {*_LOSS_MASKS, *_NO_MASKS_OF_LOSS}:
+    if len(fields.get("seq_lengths", ())) > 1:
+        fix = "give each document a sample of its own, and remove the field."
+        raise error("seq_lengths", "is packed already", fix)
+    if "shift_labels" in fields:
+        raise error("shift_labels", "has labels that would be ignored", "give labels, unshifted.")
+    for name in fields.keys() - {*LOSS_MASKS, *_NO_MASKS_OF_LOSS}:
         if name.endswith(("_mask", "_masks")) and not all(fields[name]):
             fix = "name it completion_mask if it is 0 where there is nothing to learn, or drop it."
             raise error(name, "has a mask that would be ignored", fix)

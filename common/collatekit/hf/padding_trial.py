@@ -10,22 +10,38 @@ from torch import Tensor, nn
 from .._core.errors import CollateError
 from .._core.records import leaves
 from ..batch import to_device
-from ..inference.calling import evaluating, uncompiled
+from ..inference.calling import evaluating, has_decoder, uncompiled
 from ..inference.comparing import agree, rounding_of
 from ..inference.inputs import Batch
-from .models import transformers_model_in
+from .loss_trial import padding_changes_the_loss, rows_of
+from .models import count_targets, transformers_model_in
 
 # Times the rounding that predict allows. A false alarm only slows that down, but stops a Trainer.
 _MARGIN = 5
 _REPEATS = 8  # since a random collator may leave two short samples alone a few times
+_FIX_OF_LABELS = (
+    "pad the ids and the labels on the right, and the labels with -100, as in "
+    "{'input_ids': Pad(), 'labels': Pad(-100)}. For a collator of transformers', set "
+    "tokenizer.padding_side = 'right'. On the left, padding would predict a text's first token. "
+    "A loss of your own must leave the padding out."
+)
 
 
 class PaddingTrial:
     """Collated when a loader is made, and run at its first step, when sharded weights work."""
 
-    def __init__(self, loader: Any, sizes: np.ndarray, budget: int, is_packed: bool) -> None:
-        lengths = np.where(sizes[:, 0] > 0, sizes[:, 0], np.inf)
-        self._short = int(lengths.argmin())
+    def __init__(
+        self, model: nn.Module, loader: Any, sizes: np.ndarray, budget: int, is_packed: bool
+    ) -> None:
+        def collated(indices: list[int]) -> Batch:
+            samples = [loader.dataset[index] for index in indices]
+            return Batch(loader.collate_fn, samples, has_decoder(model))
+
+        # One sample of each length. An empty line has no target, and so no loss to compare.
+        lengths, firsts = np.unique(sizes[:, 0], return_index=True)
+        by_length = firsts[lengths > 0].tolist() or [0]
+        scored = (i for i in by_length if count_targets(model, collated([i]).for_model()))
+        self._short = next(scored, by_length[0])
         if is_packed:
             costs = (sizes + sizes[self._short]).sum(1)
         else:
@@ -33,11 +49,9 @@ class PaddingTrial:
         fitting = np.flatnonzero(costs <= budget)
         mates = [int(fitting[sizes[fitting, 0].argmax()])] if len(fitting) else []
 
-        def collated(indices: list[int]) -> Batch:
-            return Batch(loader.collate_fn, [loader.dataset[index] for index in indices])
-
         self._alone = collated([self._short]).tight().for_model()
         self._together = collated([*mates, self._short]).for_model()
+        self._rows = rows_of(self._together, len(mates) + 1)
         # A collator that hides tokens at random gives nothing to compare.
         again = (collated([*mates, self._short]).for_model() for _ in range(_REPEATS))
         self._is_random = not all(agree(batch, self._together, rounding=0) for batch in again)
@@ -48,11 +62,14 @@ class PaddingTrial:
         config = getattr(transformers_model_in(model), "config", None)
         rounding = _MARGIN * rounding_of(model, device)
 
+        def run(batch: Mapping[str, Any]) -> Any:
+            return model(**to_device(batch, device))
+
         def logits(batch: Mapping[str, Any]) -> Tensor:
-            inputs = dict(to_device(batch, device))
+            inputs = dict(batch)
             if not getattr(config, "is_encoder_decoder", False):  # whose decoder reads them
                 inputs.pop("labels", None)
-            outputs = leaves(model(**inputs))
+            outputs = leaves(run(inputs))
             return next(x for x in outputs if isinstance(x, Tensor) and x.dim()).detach()
 
         with evaluating(model), uncompiled(model):
@@ -65,11 +82,16 @@ class PaddingTrial:
                 return _in_a_corner(logits(batch), alone, rounding)
 
             is_repeatable = is_right(self._alone)
-            if not is_repeatable or is_right(self._together):
-                return
-            fix = self._fix(config, is_right)
-        raise CollateError(
-            f"TokenBudget tried sample {self._short} alone and in a batch, and the model's output "
+            if is_repeatable and not is_right(self._together):
+                raise self._error("output", self._fix(config, is_right))
+            if self._rows and padding_changes_the_loss(
+                model, run, self._alone, self._rows, rounding
+            ):
+                raise self._error("loss", _FIX_OF_LABELS)
+
+    def _error(self, what: str, fix: str) -> CollateError:
+        return CollateError(
+            f"TokenBudget tried sample {self._short} alone and in a batch, and the model's {what} "
             f"for it differs.\nFix: {fix}"
         )
 

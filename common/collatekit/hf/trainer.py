@@ -14,11 +14,12 @@ from .._core.sizes import as_columns, check_within
 from ..containers import Packed
 from ..packing import PackBatchSampler
 from ..sampler import BucketBatchSampler
-from .collator import PackedCollator
+from .collator import LOSS_MASKS, PackedCollator, labels_of
 from .evaluation import Evaluation, Share
 from .models import IGNORE, count_targets, is_causal_lm
 from .padding_trial import PaddingTrial
 from .patching import setting
+from .resuming import SameBatches
 from .weighting import EqualWeights
 
 _LOADER_OPTIONS = (
@@ -27,11 +28,11 @@ _LOADER_OPTIONS = (
 )
 
 
-class TokenBudget(EqualWeights):
+class TokenBudget(EqualWeights, SameBatches):
     """Put it before the Trainer: `class MyTrainer(TokenBudget, Trainer): budget = 4096`.
 
     `budget` caps each process's tokens per batch, padding included, and replaces the batch sizes.
-    Every target weighs the same, and a model whose output changes in a batch is refused.
+    Every target weighs the same, and a model whose output or loss changes in a batch is refused.
     """
 
     budget: int = 4096
@@ -39,6 +40,7 @@ class TokenBudget(EqualWeights):
     # The Trainer's own.
     compute_metrics: Any
     data_collator: Any
+    _signature_columns: Any
 
     _evaluation: Evaluation | None = None
     _trials: tuple[PaddingTrial, ...] = ()  # of the loaders made since the last step
@@ -57,20 +59,26 @@ class TokenBudget(EqualWeights):
                 f"TokenBudget finds no {name!r} in a sample with the fields {list(sample)}.\n"
                 "Fix: tokenize the data set first, or override size_of(self, sample)."
             )
+        size = len(sample[name])
+        if name == "input_ids" and size and np.ndim(sample[name][0]):  # as for multiple choice
+            size *= max(map(len, sample[name]))
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             labels = sample.get("labels", ())
-            return len(sample[name]), len(labels) if np.ndim(labels) else 0
-        return len(sample[name])
+            return size, len(labels) if np.ndim(labels) else 0
+        return size
 
     def get_train_dataloader(self) -> Any:
         usual = super().get_train_dataloader()  # type: ignore[misc]
         args, sizes = self.args, self._sizes(usual.dataset)
         options = {"budget": self.budget, "rank": args.process_index, "world_size": args.world_size}
         options["seed"] = args.seed if args.data_seed is None else args.data_seed
+        sampler: PackBatchSampler | BucketBatchSampler
         if isinstance(self.data_collator, PackedCollator):
-            loader = self._loader(usual, PackBatchSampler(sizes, **options), sizes)
+            sampler = PackBatchSampler(sizes, **options)
         else:
-            loader = self._loader(usual, BucketBatchSampler(sizes, cost=sum, **options), sizes)
+            sampler = BucketBatchSampler(sizes, cost=sum, **options)
+        loader = self._loader(usual, sampler, sizes)
+        self._note_plan(sampler, len(sizes), self.budget)
         self._estimate_mean_targets(loader, sizes)
         return loader
 
@@ -113,6 +121,13 @@ class TokenBudget(EqualWeights):
             results = mapped(results, lambda row: _by_document(row, lengths))
         return loss, *results
 
+    def _get_dataloader(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        usual = super()._get_dataloader(dataset, *arguments, **options)  # type: ignore[misc]
+        is_packed = isinstance(self.data_collator, PackedCollator)
+        if self.args.remove_unused_columns and not is_packed:
+            _refuse_dropped_masks(dataset, kept=self._signature_columns)
+        return usual
+
     def _run_trials(self, model: Any) -> None:
         trials, self._trials = self._trials, ()
         for trial in trials:
@@ -147,9 +162,30 @@ class TokenBudget(EqualWeights):
         loader = DataLoader(usual.dataset, batch_sampler=sampler, **options)
         if len(sizes):
             is_packed = isinstance(self.data_collator, PackedCollator)
-            self._trials += (PaddingTrial(loader, sizes, self.budget, is_packed),)
+            self._trials += (PaddingTrial(self.model, loader, sizes, self.budget, is_packed),)
         alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
         return prepare_data_loader(loader, self.args.device, put_on_device=True, **alone)
+
+
+def _refuse_dropped_masks(dataset: Any, kept: list[str]) -> None:
+    """Trainer drops the fields that the model doesn't name, and would then train on the prompt."""
+    if isinstance(dataset, IterableDataset):
+        return
+    for index in range(len(dataset)):
+        sample = dataset[index]
+        fields = sample if isinstance(sample, Mapping) and "input_ids" in sample else ()
+        dropped = [name for name in LOSS_MASKS if name in fields and name not in kept]
+        if not dropped:
+            return
+        for name in dropped:
+            pairs = zip(labels_of(sample), sample[name], strict=False)
+            if any(label != IGNORE and not is_target for label, is_target in pairs):
+                raise CollateError(
+                    f"Trainer would drop the {name} of sample {index}, and learn what it hides.\n"
+                    f"Fix: give each sample labels that are {IGNORE} where its {name} is 0, and "
+                    "its ids elsewhere. If your collator reads the mask, set "
+                    "remove_unused_columns=False."
+                )
 
 
 def _by_document(row: Any, lengths: np.ndarray) -> Any:

@@ -117,6 +117,9 @@ def test_a_frozen_model_in_half_precision_is_accepted():
         ({"input_ids": torch.ones(1, 2).long()}, "input_ids"),
         ({"input_ids": [3, 4], "labels": [4]}, "labels"),
         ({"input_ids": [3, 4], "labels": 1}, "labels"),
+        ({"input_ids": [3, 4], "label_ids": [4]}, "label_ids"),
+        ({"input_ids": [3, 4], "shift_labels": [4, -100]}, "shift_labels"),
+        ({"input_ids": [3, 4], "seq_lengths": [1, 1]}, "seq_lengths"),
         ({"input_ids": [3, 0], "attention_mask": [1, 0]}, "attention_mask"),
         ({"input_ids": [3, 4], "loss_mask": [0, 1]}, "loss_mask"),
         ({"input_ids": [3, 4], "position_ids": [0, 0]}, "position_ids"),
@@ -137,6 +140,23 @@ def test_a_mask_of_the_loss_hides_labels(mask):
     ]
     labels = PackedCollator(tiny("gpt2"))(samples)["labels"]
     assert labels.tolist() == [[-100, -100, 5, -100, -100, 9]]
+
+
+def test_labels_may_have_transformers_other_names_and_a_class_is_none():
+    hidden = [{name: [-100, -100, 5]} for name in ("label_ids", "label")]
+    samples = [{"input_ids": [3, 4, 5]} | x for x in [*hidden, {"label": 1}, {"label": "pos"}]]
+    labels = PackedCollator(tiny("gpt2"))(samples)["labels"]
+    assert labels.view(4, 3).tolist() == [[-100, -100, 5]] * 2 + [[-100, 4, 5]] * 2
+
+
+def test_the_advice_for_a_classifier_works():
+    model = tiny("llama", "SequenceClassification", pad_token_id=1)
+    with pytest.raises(CollateError, match=r"Collate\({'input_ids': Pad\(pad_id\)}, plain=True"):
+        PackedCollator(model)
+    collate = Collate({"input_ids": Pad(model.config.pad_token_id)}, plain=True, masks=MASKS)
+    samples = samples_with(lambda row: row[0] % 2)
+    losses = torch.stack([alone(model, sample).loss for sample in samples])
+    assert_close(model(**collate(samples)).loss, losses.mean())
 
 
 def test_token_types_are_packed_for_a_model_that_reads_them():

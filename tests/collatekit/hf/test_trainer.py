@@ -1,3 +1,4 @@
+import json
 import math
 from types import SimpleNamespace
 
@@ -10,7 +11,18 @@ from collatekit.hf import PackedCollator, TokenBudget
 from tests.ranks.helpers import torchrun
 
 from .checks import CHECKS
-from .helpers import MASKS, PAD_IDS, alone, make_trainer, samples_with, tiny, transformers
+from .helpers import (
+    MASKS,
+    PAD_BOTH,
+    PAD_IDS,
+    T5,
+    alone,
+    hide_prompt,
+    make_trainer,
+    samples_with,
+    tiny,
+    transformers,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES = samples_with(lambda row: row[0] % 2)
@@ -138,6 +150,138 @@ def test_any_other_way_of_reading_the_padding_is_refused(kind, collate, tmp_path
         make_trainer(model, collate, tmp_path).predict(SAMPLES)
 
 
+def padding(ids_side, labels_side, filler=-100):
+    def collate(samples):
+        batch = Collate({"input_ids": Pad(side=ids_side)}, plain=True, masks=MASKS)(
+            [{"input_ids": sample["input_ids"]} for sample in samples]
+        )
+        labels = Pad(side=labels_side, value=-100)([sample["labels"] for sample in samples])
+        return batch | {"labels": labels.data.masked_fill(~labels.mask, filler)}
+
+    return collate
+
+
+def mean_loss_alone(model, samples, first=1):
+    targets = [sum(label != -100 for label in sample["labels"][first:]) for sample in samples]
+    losses = [alone(model, sample).loss.item() for sample in samples]
+    return sum(n * loss for n, loss in zip(targets, losses, strict=True)) / sum(targets)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "task", "collate"),
+    [
+        ("llama", "CausalLM", padding("left", "right")),
+        ("llama", "CausalLM", padding("right", "left")),
+        ("llama", "CausalLM", padding("left", "left")),
+        ("llama", "CausalLM", padding("right", "right", filler=0)),
+        ("llama", "TokenClassification", padding("left", "right")),
+        ("t5", "Seq2SeqLM", padding("right", "right", filler=0)),
+    ],
+)
+def test_padding_that_changes_only_the_loss_is_refused(kind, task, collate, dtype, tmp_path):
+    model = tiny(kind, task, num_labels=30, **T5 if kind == "t5" else {}).to(dtype)
+    samples = samples_with(list)
+    with pytest.raises(CollateError, match=r"loss for it differs.\nFix: pad .* on the right"):
+        make_trainer(model, collate, tmp_path, 48).evaluate(samples)
+    if dtype == torch.float32:
+        loss = make_trainer(model, PAD_BOTH, tmp_path, 48).evaluate(samples)["eval_loss"]
+        assert loss == pytest.approx(mean_loss_alone(model, samples, int(task == "CausalLM")))
+
+
+def test_a_shortest_sample_with_no_target_does_not_hide_that(tmp_path):
+    samples = [{"input_ids": [1], "labels": [1]}, *samples_with(list)]
+    with pytest.raises(CollateError, match="loss for it differs"):
+        make_trainer(tiny("llama"), padding("left", "right"), tmp_path).evaluate(samples)
+
+
+def test_padding_on_the_left_is_exact_where_the_first_token_is_no_target(tmp_path):
+    model, samples = tiny("llama"), samples_with(lambda row: [-100, *row[1:]])
+    loss = make_trainer(model, padding("left", "left"), tmp_path).evaluate(samples)["eval_loss"]
+    assert loss == pytest.approx(mean_loss_alone(model, samples))
+
+
+def test_a_models_own_loss_over_the_padding_is_refused(tmp_path):
+    class Model(nn.Embedding):
+        def forward(self, input_ids, attention_mask, labels=None):
+            logits = super().forward(input_ids)
+            return {"logits": logits, "loss": logits.square().mean()}
+
+    with pytest.raises(CollateError, match="A loss of your own must leave the padding out"):
+        make_trainer(Model(30, 2, padding_idx=0), PAD_IDS, tmp_path).evaluate(SAMPLES)
+
+
+def test_answer_spans_keep_transformers_loss_which_a_fixed_width_makes_comparable(tmp_path):
+    model = tiny("bert", "QuestionAnswering")
+    samples = [s | {"start_positions": 0, "end_positions": 1} for s in samples_with(None)]
+    fixed = Collate({"input_ids": Pad(size=12)}, plain=True, masks=MASKS)
+
+    def losses(collate):
+        trainers = [make_trainer(model, collate, tmp_path, budget) for budget in (12, 200)]
+        return [trainer.evaluate(samples)["eval_loss"] for trainer in trainers]
+
+    small, large = losses(PAD_IDS)
+    assert small < large
+    assert losses(fixed) == pytest.approx([model(**fixed(samples)).loss.item()] * 2)
+
+
+def test_every_choice_counts_against_the_budget(tmp_path):
+    samples = [{"input_ids": [s["input_ids"]] * 4, "labels": 1} for s in SAMPLES]
+    collate = Collate({"input_ids": Pad(dims=1)})
+
+    def with_mask(samples):
+        ids, labels = collate(samples).values()
+        mask = ids.broadcast_mask.expand_as(ids.data).contiguous()
+        return {"input_ids": ids.data, "attention_mask": mask, "labels": labels}
+
+    model = tiny("bert", "MultipleChoice")
+    trainer = make_trainer(model, with_mask, tmp_path, 64, train_dataset=samples)
+    assert 48 <= max(batch["input_ids"].numel() for batch in trainer.get_train_dataloader()) <= 64
+    expected = torch.cat([alone(model, sample).logits for sample in samples])
+    torch.testing.assert_close(trainer.predict(samples).predictions, expected.numpy())
+
+
+@pytest.mark.parametrize("holds_a_plan", [True, False])
+def test_resuming_with_other_batches_is_refused(holds_a_plan, tmp_path):
+    def train(checkpoint=None, budget=16, samples=SAMPLES, **settings):
+        settings |= {"num_train_epochs": 1, "save_strategy": "steps", "save_steps": 2}
+        trainer = classifier(tmp_path, budget=budget, settings=settings, train_dataset=samples)
+        trainer.train(checkpoint and str(checkpoint))
+        return trainer.model.state_dict()
+
+    weights, checkpoint = train(), tmp_path / "checkpoint-2"
+    changes = {
+        "budget was 16, and now is 48": {"budget": 48},
+        "number of samples was 13": {"samples": SAMPLES[:7]},
+        "gradient_accumulation_steps was 1": {"gradient_accumulation_steps": 2},
+    }
+    if holds_a_plan:
+        changes |= {"seed was 42": {"seed": 1}, "checksum": {"samples": SAMPLES[::-1]}}
+    else:
+        state = json.loads((checkpoint / "trainer_state.json").read_text())
+        del state["stateful_callbacks"]["TokenBudget"]
+        (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+    for evidence, change in changes.items():
+        with pytest.raises(CollateError, match=evidence if holds_a_plan else "step 2 was at epoch"):
+            train(checkpoint, **change)
+    torch.testing.assert_close(train(checkpoint), weights)
+    train(checkpoint, budget=24, ignore_data_skip=True)
+
+
+@pytest.mark.parametrize("as_hub_data_set", [False, True])
+def test_a_completion_mask_that_trainer_would_drop_is_refused(as_hub_data_set, tmp_path):
+    def evaluate(samples):
+        if as_hub_data_set:
+            samples = pytest.importorskip("datasets").Dataset.from_list(samples)
+        return make_trainer(model, PAD_BOTH, tmp_path).evaluate(samples)["eval_loss"]
+
+    model, right = tiny("gpt2"), samples_with(hide_prompt)
+    masked = [s | {"completion_mask": [int(x != -100) for x in s["labels"]]} for s in right]
+    with pytest.raises(CollateError, match=r"drop the completion_mask.*\nFix: give each sample"):
+        evaluate([sample | {"labels": sample["input_ids"]} for sample in masked])
+    assert evaluate(masked) == pytest.approx(mean_loss_alone(model, right))
+
+
 def test_a_collator_that_hides_tokens_at_random_is_no_leak(tmp_path):
     def collate(samples):
         batch = PAD_IDS(samples)
@@ -161,8 +305,11 @@ def test_a_completion_mask_reaches_the_collator(budgeted, as_hub_data_set, tmp_p
     for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(data)):
         assert next(iter(loader))["labels"].tolist() == [[-100, -100, 5, 6]]
 
-    trainer.data_collator = lambda samples: {"fields": torch.tensor([len(samples[0])])}
-    assert next(iter(trainer.get_train_dataloader()))["fields"] == 1  # others are served as ever
+    def collate(samples):
+        return {"fields": torch.tensor([len(samples[0])])}
+
+    loader = transformers.Trainer(model, trainer.args, collate, data).get_train_dataloader()
+    assert next(iter(loader))["fields"] == 1  # others are served as ever
 
 
 def test_a_packed_row_on_several_gpus_names_torchrun(tmp_path):
