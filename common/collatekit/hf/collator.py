@@ -121,7 +121,7 @@ def labels_of(sample: Sample) -> Any:
 def _name_of_labels(sample: Sample) -> str:
     for name in _LABELS:
         # A single `label` is the text's class, which many data sets come with.
-        is_class = name == "label" and not np.ndim(sample.get(name))
+        is_class = name == "label" and not np.ndim(sample.get(name, 0))
         if sample.get(name) is not None and not is_class:
             return name
     return "input_ids"

@@ -24,7 +24,7 @@ def lengths_in(samples: list[Any]) -> dict[Any, int]:
     lengths: dict[Any, int] = {}
     for sample in samples:
         for name, field in sample.items() if isinstance(sample, Mapping) else ():
-            if isinstance(field, list | tuple) or getattr(field, "ndim", 0):
+            if isinstance(field, list | tuple) or getattr(field, "ndim", 0) > 0:
                 lengths[name] = max(len(field), lengths.get(name, 0))
     return lengths
 
