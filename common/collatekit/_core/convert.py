@@ -103,7 +103,7 @@ def find(values: Sequence[Any], is_wanted: Callable[[Any], bool]) -> list[tuple[
         if isinstance(value, SEQUENCES):
             if value and not isinstance(value[0], NUMBERS):
                 found += [(position, item) for _, item in find(value, is_wanted)]
-        elif is_wanted(value):
+        elif type(value) not in (Tensor, np.ndarray) and is_wanted(value):
             found.append((position, value))
     return found
 
