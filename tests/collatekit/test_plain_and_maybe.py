@@ -216,6 +216,7 @@ def test_plain_rows_do_not_lose_their_samples(rule):
     collate = Collate({"age": Maybe(rule)}, plain=True)
     assert_refused(collate, AGES, "sample 0", "masks={'age': 'is_present'}", "Maybe(Pack())")
     assert len(collate(AGES[1:])["age"]) == 2
+    assert_refused(Collate(Maybe(rule), plain=True), [None, [5]], "return a dict")
 
 
 def test_a_mask_at_any_level_or_pack_lets_the_rows_through():

@@ -69,12 +69,15 @@ class Maybe(Rule[Packed]):
         if isinstance(items, Packed) or self.rule is torch.cat:
             return  # joined values never pass for one row per sample
         missing = next(position for position, value in enumerate(values) if value is None)
+        add_mask = f"add masks={{{place.dotted!r}: 'is_present'}}"
+        if not place.path or isinstance(place.path[-1], int):  # a mask needs a dict to go in
+            add_mask = "return a dict from __getitem__ and name this field in masks="
         raise place.error(
             f"{place.name(missing)} has no value, so with plain=True and no mask the rows would "
             "no longer line up with the batch.",
-            f"add masks={{{place.dotted!r}: 'is_present'}} for a field of a dict, or leave out "
-            "plain=True. If the model finds each row's sample itself, as a vision-language model "
-            "does, use Maybe(Pack()) on values with a leading dim, such as image[None].",
+            f"{add_mask}, or leave out plain=True. If the model finds each row's sample itself, as "
+            "a vision-language model does, use Maybe(Pack()) on values with a leading dim, such as "
+            "image[None].",
         )
 
     def _without_samples(self, place: Place) -> Any:
