@@ -226,3 +226,9 @@ def test_a_mask_at_any_level_or_pack_lets_the_rows_through():
         batch = collate([{"a": sample} for sample in AGES])["a"]
         assert as_lists(batch) == {"age": [[5], [7]], "has": [[False], [True], [True]]}
     assert Collate({"age": Maybe(Pack())}, plain=True)(AGES)["age"].tolist() == [5, 7]
+
+
+def test_the_images_of_a_vision_language_batch_are_stacked_without_a_mask():
+    samples = [{"pixel_values": None}, {"pixel_values": torch.ones(3, 2, 2)}]
+    batch = Collate({"pixel_values": Maybe(Stack())}, plain=True)(samples)
+    assert torch.equal(batch["pixel_values"], torch.ones(1, 3, 2, 2))

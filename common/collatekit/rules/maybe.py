@@ -68,6 +68,8 @@ class Maybe(Rule[Packed]):
             return
         if isinstance(items, Packed) or self.rule is torch.cat:
             return  # joined values never pass for one row per sample
+        if isinstance(items, torch.Tensor) and items.dim() > 3:
+            return  # images, which a vision-language model matches to its image tokens itself
         missing = next(position for position, value in enumerate(values) if value is None)
         add_mask = f"add masks={{{place.dotted!r}: 'is_present'}}"
         if not place.path or isinstance(place.path[-1], int):  # a mask needs a dict to go in

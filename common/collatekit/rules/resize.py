@@ -17,7 +17,8 @@ from .._core.palettes import has_palette
 from .._core.shapes import align
 from .base import Rule, dense_tensors, integers, permuted, require, require_permutation, spread
 
-MOST_CHANNELS = 4
+CHANNEL_COUNTS = (1, 3, 4)
+SHORTEST_SIDE = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +71,8 @@ class Resize(Rule[Tensor]):
 
     def _check_channels_are_first(self, images: list[Tensor], place: Place) -> None:
         shapes = [image.shape for image in images]
-        if all(len(s) >= 3 and s[-1] == shapes[0][-1] <= MOST_CHANNELS < s[-3] for s in shapes):
+        has_channels_last = {shape[-1] for shape in shapes} in [{n} for n in CHANNEL_COUNTS]
+        if has_channels_last and all(len(s) > 2 and min(s[-3:-1]) >= SHORTEST_SIDE for s in shapes):
             *outer, height, width, channels = order = tuple(range(len(shapes[0])))
             raise place.error(
                 f"{place.name(0)} is {list(shapes[0])}, which looks like channels last, and "
