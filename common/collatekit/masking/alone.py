@@ -55,15 +55,15 @@ def objects_in(call: Call) -> list[Any]:
 
 
 def _check_for_state(split: SplitCall) -> None:
-    """The last sample must give the same after the first as it does on its own."""
+    """The smallest sample, in which a state has least time to fade, must not feel another."""
     key = "keeps no state", split.module.training
     if split.count == 1 or key in split.learned:
         return
-    first, last = split.arguments(0), split.arguments(split.count - 1)
-    on_its_own, after_the_first = split.trial(last), split.trial(first, last)
-    if on_its_own is None or after_the_first is None:
+    smallest, other = map(split.arguments, split.by_size()[:2])
+    on_its_own, after_the_other = split.trial(smallest), split.trial(other, smallest)
+    if on_its_own is None or after_the_other is None:
         return
-    if not same_outputs(on_its_own, after_the_first):
+    if not same_outputs(on_its_own, after_the_other):
         raise UnsupportedOperation(KEEPS_STATE)
     split.learned[key] = True
 

@@ -62,8 +62,7 @@ def _reading(split: SplitCall) -> Reading:
 
 def _probes(split: SplitCall) -> set[int]:
     """The first sample, the last, and the largest, which suits any length in a plain list."""
-    sizes = [sum(own[index].numel() for own in split.own.values()) for index in range(split.count)]
-    return {0, split.count - 1, sizes.index(max(sizes))}
+    return {0, split.count - 1, split.by_size()[-1]}
 
 
 def _confirmed(split: SplitCall, possible: list[Reading]) -> Reading | None:
@@ -100,7 +99,8 @@ def _is_row(own: Any, whole: Tensor, index: int, count: int) -> bool:
     dims = [dim for dim, size in enumerate(whole.shape) if size and size % count == 0]
     rows = [whole.chunk(count, dim)[index] for dim in dims]
     squeezed = [row.squeeze(dim) for row, dim in zip(rows, dims, strict=True)]
-    return any(same_outputs(own, part) for part in (whole, *rows, *squeezed))
+    # Kernels round differently for another batch size, and a deep model adds that up.
+    return any(same_outputs(own, part, digits=0.5) for part in (whole, *rows, *squeezed))
 
 
 def _only_one(split: SplitCall, possible: list[Reading]) -> Reading:

@@ -63,6 +63,10 @@ class SplitCall:
         reading = self.reading if reading is None else reading
         return mapped(rows_of(self.call, reading, [index] * rows), own)
 
+    def by_size(self) -> list[int]:
+        """The samples' indices, from the smallest to the largest."""
+        return sorted(range(self.count), key=lambda i: sum(x[i].numel() for x in self.own.values()))
+
     def batch_of(self, index: int, reading: Reading, shifts: list[int]) -> Call:
         """A batch with no padding: that sample in each row, with its values rolled by `shifts`."""
 

@@ -82,21 +82,25 @@ def same_random_numbers(values: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def same_outputs(first: Any, second: Any) -> bool:
-    """Whether the tensors in two outputs are equal, to within the rounding of their dtype."""
+def same_outputs(first: Any, second: Any, digits: float = 0.75) -> bool:
+    """Whether the tensors in two outputs agree in that share of their dtype's digits.
+
+    The default is for two runs on the same shapes, which differ only if a GPU adds in any order.
+    """
     a, b = ([x.data if type(x) is Padded else x for x in leaves(side)] for side in (first, second))
     pairs = [(x, y) for x, y in zip(a, b, strict=False) if isinstance(x, Tensor)]
-    return len(a) == len(b) and all(isinstance(y, Tensor) and _is_close(x, y) for x, y in pairs)
+    return len(a) == len(b) and all(
+        isinstance(y, Tensor) and _is_close(x, y, digits) for x, y in pairs
+    )
 
 
-def _is_close(x: Tensor, y: Tensor) -> bool:
+def _is_close(x: Tensor, y: Tensor, digits: float) -> bool:
     if x.shape != y.shape or x.dtype != y.dtype:
         return False
     if x.is_meta or x.numel() == 0:
         return True
     if not (x.is_floating_point() or x.is_complex()):
         return torch.equal(x, y)
-    # Kernels round differently for another batch size, and a deep model adds that up.
-    tolerance = torch.finfo(x.dtype).eps ** 0.5
+    tolerance = torch.finfo(x.dtype).eps ** digits
     scale = float(x.detach().abs().nan_to_num(0, 0).max())
     return torch.allclose(x, y, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -323,6 +323,15 @@ def test_state_that_would_flow_from_sample_to_sample_is_refused(forward):
     assert (model.state, model.buffer, model.past) == (None, 0, [])
 
 
+def test_a_state_that_fades_in_the_long_samples_is_found_in_the_short_one():
+    model = Model(
+        lambda m, x: hidden_state(m, x)[:, -1], rnn=nn.GRU(3, 3, batch_first=True), state=None
+    )
+    with pytest.raises(UnsupportedOperation, match="keeps state"):
+        masked(model, alone="")(pad_time(sequences((300, 2, 300), 3)))
+    assert model.state is None
+
+
 def test_what_a_module_keeps_may_stay_unread_but_is_refused_if_its_parent_reads_it():
     def keep(m, x):
         m.mean = x.mean(1, keepdim=True)
