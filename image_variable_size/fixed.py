@@ -14,7 +14,7 @@ import examplekit as kit
 from collatekit import masked
 
 # What is imported and not used is here for programs and pickles that name it by this module.
-from image_variable_size.batches import (  # noqa: F401
+from image_variable_size.batches import (  # noqa: F401 (pickled collates name these here)
     channels_first,
     make_collate,
     padded,

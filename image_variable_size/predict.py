@@ -8,14 +8,14 @@ from typing import Any
 import tyro
 
 # What is imported and not used is here for programs that name it by this module.
-from collatekit import BucketBatchSampler, predict  # noqa: F401
+from collatekit import predict
 from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import printable, run_command
 from examplekit.older_runs import reading_as
 from examplekit.run_folder import load_trained
 from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
-from image_variable_size.fixed import classify, likeliest  # noqa: F401
+from image_variable_size.fixed import likeliest
 from image_variable_size.image_files import ImageFile
 from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model

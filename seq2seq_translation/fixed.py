@@ -11,17 +11,17 @@ from torch.utils.data import DataLoader
 import examplekit as kit
 
 # What is imported and not used is here for programs and pickles that name it by this module.
-from seq2seq_translation.batches import (  # noqa: F401
+from seq2seq_translation.batches import (
     COLLATE,
     in_parts,
     parts_of,
-    squeeze_and_pad,
+    squeeze_and_pad,  # noqa: F401 (pickled collates name it here)
     to_inputs,
     view,
 )
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import DataArgs, Pair, TranslationDataset, load_splits
-from seq2seq_translation.evaluation import evaluate, evaluate_finally, translate  # noqa: F401
+from seq2seq_translation.evaluation import evaluate, evaluate_finally
 from seq2seq_translation.model import PAD, Translator, token_losses
 
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import tyro
 
 # What is imported and not used is here for programs that name it by this module.
-from collatekit import BucketBatchSampler, predict  # noqa: F401
+from collatekit import predict
 from examplekit.args import PredictArgs, parse_prediction, require_at_least
 from examplekit.errors import UserError, note, printable, run_command
 from examplekit.run_folder import load_trained
 from examplekit.text import decode_text
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
-from seq2seq_translation.evaluation import translate, translated_ids  # noqa: F401
+from seq2seq_translation.evaluation import translated_ids
 from seq2seq_translation.model import PAD, Translator
 from seq2seq_translation.readers import check_length
 from seq2seq_translation.vocab import FIRST_WORD, Vocabulary

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._core.epochs import STATE_VERSION, EpochSampler  # noqa: F401
+from ._core.epochs import EpochSampler
 from ._core.errors import sample_name
 from ._core.fitting import as_shapes, cheapest, fit_shapes
 from ._core.grouping import Capacity, Cost, Groups, group, jitter
