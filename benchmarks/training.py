@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler
 from image_variable_size import fixed as image_example
-from image_variable_size import readers as image_readers
 from image_variable_size.data import ImageDataset
+from image_variable_size.data import readers as image_readers
 from image_variable_size.model import GRID, MaskedConvNet, plain_block
 from seq2seq_translation import fixed as translation_example
-from seq2seq_translation import readers as pair_readers
 from seq2seq_translation.data import TranslationDataset
+from seq2seq_translation.data import readers as pair_readers
+from seq2seq_translation.data.vocab import FIRST_WORD, Vocabulary
 from seq2seq_translation.model import Translator
-from seq2seq_translation.vocab import FIRST_WORD, Vocabulary
 
 from .race import Row, Work, race, speedup
 

@@ -12,9 +12,12 @@ from torch.utils.data import DataLoader
 
 import examplekit as kit
 from collatekit import masked
+from image_variable_size.collate import collate
+from image_variable_size.data import DataArgs, ImageDataset, Source, class_names, load_splits
+from image_variable_size.stock import make_model
 
 # What is imported and not used is here for programs and pickles that name it by this module.
-from image_variable_size.batches import (  # noqa: F401 (pickled collates name these here)
+from image_variable_size.strategies import (  # noqa: F401 (pickled collates name these here)
     channels_first,
     make_collate,
     padded,
@@ -22,9 +25,6 @@ from image_variable_size.batches import (  # noqa: F401 (pickled collates name t
     to_inputs,
     view,
 )
-from image_variable_size.collate import collate
-from image_variable_size.data import DataArgs, ImageDataset, Source, class_names, load_splits
-from image_variable_size.stock import make_model
 
 
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:

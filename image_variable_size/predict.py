@@ -13,12 +13,12 @@ from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import printable, run_command
 from examplekit.older_runs import reading_as
 from examplekit.run_folder import load_trained
-from image_variable_size.batches import make_collate
 from image_variable_size.data import ImageDataset
+from image_variable_size.data.image_files import ImageFile
+from image_variable_size.data.readers import require_channels
 from image_variable_size.fixed import likeliest
-from image_variable_size.image_files import ImageFile
-from image_variable_size.readers import require_channels
 from image_variable_size.stock import make_model
+from image_variable_size.strategies import make_collate
 
 PIXELS_PER_BATCH = 2**22  # so that a few large photos don't exhaust the memory
 

@@ -7,11 +7,11 @@ from examplekit import predict
 from examplekit.loop import Metrics
 from examplekit.splits import Splits
 
-from .batches import to_inputs
 from .beam import beam_search
+from .data.readers import Pair
 from .model import Translator
-from .readers import Pair
 from .scores import closing_scores, score
+from .strategies import to_inputs
 
 
 def translated_ids(model: Translator, batch: dict[str, Any], beam: int = 1) -> list[list[int]]:

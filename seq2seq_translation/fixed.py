@@ -9,9 +9,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import examplekit as kit
+from seq2seq_translation.collate import Collater
+from seq2seq_translation.data import DataArgs, Pair, TranslationDataset, load_splits
+from seq2seq_translation.evaluation import evaluate, evaluate_finally
+from seq2seq_translation.model import PAD, Translator, token_losses
 
 # What is imported and not used is here for programs and pickles that name it by this module.
-from seq2seq_translation.batches import (
+from seq2seq_translation.strategies import (
     COLLATE,
     in_parts,
     parts_of,
@@ -19,10 +23,6 @@ from seq2seq_translation.batches import (
     to_inputs,
     view,
 )
-from seq2seq_translation.collate import Collater
-from seq2seq_translation.data import DataArgs, Pair, TranslationDataset, load_splits
-from seq2seq_translation.evaluation import evaluate, evaluate_finally
-from seq2seq_translation.model import PAD, Translator, token_losses
 
 
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:

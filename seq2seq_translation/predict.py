@@ -18,10 +18,10 @@ from examplekit.run_folder import load_trained
 from examplekit.text import decode_text
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
+from seq2seq_translation.data.readers import check_length
+from seq2seq_translation.data.vocab import FIRST_WORD, Vocabulary
 from seq2seq_translation.evaluation import translated_ids
 from seq2seq_translation.model import PAD, Translator
-from seq2seq_translation.readers import check_length
-from seq2seq_translation.vocab import FIRST_WORD, Vocabulary
 
 WIDEST_COLUMN = 60  # so that one long sentence doesn't push all translations off the screen
 

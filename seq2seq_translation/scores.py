@@ -6,8 +6,8 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from examplekit.splits import Splits
 
-from .readers import Pair
-from .vocab import tokenise
+from .data.readers import Pair
+from .data.vocab import tokenise
 
 
 def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, float]:

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from examplekit.cases import Cases, Mismatch, run_cases
 from examplekit.errors import run_command
-from sparse_tuples.readers import ReaderArgs, read_file
-from sparse_tuples.records import Record
-from sparse_tuples.synthetic import synthetic_splits
+from sparse_tuples.data.readers import ReaderArgs, read_file
+from sparse_tuples.data.records import Record
+from sparse_tuples.data.synthetic import synthetic_splits
 
 CASES = Cases()
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import examplekit as kit
-from sparse_tuples.batches import make_collate, make_sampler, to_inputs, view
 from sparse_tuples.collate import collate
 from sparse_tuples.data import (
     DataArgs,
@@ -22,6 +21,7 @@ from sparse_tuples.data import (
 )
 from sparse_tuples.model import BagRegressor
 from sparse_tuples.scores import score
+from sparse_tuples.strategies import make_collate, make_sampler, to_inputs, view
 
 
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:

@@ -13,8 +13,8 @@ from examplekit.args import PredictArgs, parse_prediction
 from examplekit.errors import run_command
 from examplekit.run_folder import load_trained
 from sparse_tuples.collate import collate
+from sparse_tuples.data.readers import ReaderArgs, read_file
 from sparse_tuples.model import BagRegressor
-from sparse_tuples.readers import ReaderArgs, read_file
 
 
 @dataclass

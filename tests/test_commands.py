@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from examplekit.run_folder import RUN_FILES
-from seq2seq_translation.synthetic import synthetic_splits
+from seq2seq_translation.data.synthetic import synthetic_splits
 
 from .helpers import EXAMPLES, ROOT, checkpoint_of, command, flags, losses_of, metrics_of
 

@@ -18,7 +18,8 @@ from examplekit.args import TrainArgs
 from examplekit.batching import batch_sampler
 from examplekit.errors import UserError
 from seq2seq_translation import predict as translate
-from sparse_tuples import predict, records
+from sparse_tuples import predict
+from sparse_tuples.data import records
 from sparse_tuples.fixed import main
 from tests.helpers import ROOT, checkpoint_of, flags, losses_of
 

@@ -7,11 +7,12 @@ import torch
 from PIL import Image
 
 from examplekit.errors import UserError
-from image_variable_size import data, fixed, predict
-from image_variable_size.image_files import ImageFile
-from image_variable_size.readers import ReaderArgs, read_images
+from image_variable_size import fixed, predict
+from image_variable_size.data.__main__ import main as show_data
+from image_variable_size.data.image_files import ImageFile
+from image_variable_size.data.readers import ReaderArgs, read_images
+from image_variable_size.data.synthetic import synthetic_splits
 from image_variable_size.stock import StockNet
-from image_variable_size.synthetic import synthetic_splits
 from tests.helpers import checkpoint_of, command, flags, metrics_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)  # H, W, C
@@ -104,7 +105,7 @@ def test_a_folder_as_people_keep_it(tmp_path, capsys):
         save(tmp_path / name)
     for name in ("cat/notes.txt", "cat/._a.JPG", "__MACOSX/cat/a.png", "cat/damaged.png"):
         save(tmp_path / name, b"text")
-    data.main(flags(tmp_path))
+    show_data(flags(tmp_path))
     output, notes = capsys.readouterr()
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["label"] for line in lines] == ["cat", "cat", "बिल्ली"]

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from examplekit.errors import UserError
 from examplekit.older_runs import reading_as
 from image_variable_size import fixed, predict
-from image_variable_size.image_files import ImageFile
+from image_variable_size.data.image_files import ImageFile
 from tests.helpers import checkpoint_of, flags
 
 from .test_data import header, save

@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 
 from examplekit.errors import UserError
+from image_variable_size.data.readers import ReaderArgs, read_images
 from image_variable_size.gtsrb_subset import main
-from image_variable_size.readers import ReaderArgs, read_images
 from tests.helpers import flags
 
 TRACKS = {"00000": 5, "00001": 10}

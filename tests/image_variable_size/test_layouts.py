@@ -13,7 +13,7 @@ from examplekit.errors import UserError
 from examplekit.older_runs import reading_as
 from image_variable_size import fixed, predict
 from image_variable_size.data import ImageDataset
-from image_variable_size.readers import ReaderArgs, read_images
+from image_variable_size.data.readers import ReaderArgs, read_images
 from tests.helpers import checkpoint_of, flags, metrics_of
 
 from .test_data import header, save

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from seq2seq_translation.synthetic import synthetic_splits
+from seq2seq_translation.data.synthetic import synthetic_splits
 from tests.helpers import checkpoint_of, flags, metrics_of
 
 from .helpers import torchrun, torchrun_nodes

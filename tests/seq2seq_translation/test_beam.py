@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from seq2seq_translation import beam
-from seq2seq_translation.batches import to_inputs
 from seq2seq_translation.beam import beam_search
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.model import END, START, Translator
+from seq2seq_translation.strategies import to_inputs
 
 
 def inputs(rows, pad_index=17):  # 17 is a real word

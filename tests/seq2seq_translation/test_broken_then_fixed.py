@@ -10,10 +10,10 @@ from collatekit import check_invariance
 from seq2seq_translation import broken
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.data import TranslationDataset
+from seq2seq_translation.data.synthetic import synthetic_splits
+from seq2seq_translation.data.vocab import Vocabulary
 from seq2seq_translation.fixed import COLLATE, loss, to_inputs
 from seq2seq_translation.model import END, PAD, Translator, token_losses
-from seq2seq_translation.synthetic import synthetic_splits
-from seq2seq_translation.vocab import Vocabulary
 from tests.helpers import TOLERANCE, assert_batch_invariant, run_pasted
 
 

@@ -9,11 +9,13 @@ import regex
 
 from examplekit.errors import UserError
 from examplekit.splits import Splits, complete
-from seq2seq_translation import data, fixed, predict, readers
-from seq2seq_translation.readers import ReaderArgs, read_pairs
+from seq2seq_translation import data, fixed, predict
+from seq2seq_translation.data import readers
+from seq2seq_translation.data.__main__ import main as show_data
+from seq2seq_translation.data.readers import ReaderArgs, read_pairs
+from seq2seq_translation.data.synthetic import synthetic_splits
+from seq2seq_translation.data.vocab import Vocabulary, tokenise
 from seq2seq_translation.scores import closing_scores, score
-from seq2seq_translation.synthetic import synthetic_splits
-from seq2seq_translation.vocab import Vocabulary, tokenise
 from tests.helpers import checkpoint_of, flags
 
 
@@ -59,8 +61,8 @@ def test_other_columns_are_named_by_flags(tmp_path, capsys):
     path = tmp_path / "pairs.dat"
     path.write_text("id;de;hi\n1;Wasser;पानी\n", encoding="utf-8")
     with pytest.raises(UserError, match="--source-column"):
-        data.main(flags(path))
-    data.main(flags(path, "--source-column", "de", "--target-column", "HI"))
+        show_data(flags(path))
+    show_data(flags(path, "--source-column", "de", "--target-column", "HI"))
     assert json.loads(capsys.readouterr().out) == {"source": "Wasser", "target": "पानी"}
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from examplekit.errors import UserError
 from seq2seq_translation import fixed, predict
-from seq2seq_translation.synthetic import synthetic_splits
+from seq2seq_translation.data.synthetic import synthetic_splits
 from tests.helpers import flags
 
 pytestmark = pytest.mark.xdist_group("translator")  # so that it is trained once

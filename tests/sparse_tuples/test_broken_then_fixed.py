@@ -10,9 +10,9 @@ from collatekit import Collate, Pack, check_invariance
 from sparse_tuples import broken
 from sparse_tuples.collate import collate
 from sparse_tuples.data import known_ids
+from sparse_tuples.data.records import make_record
 from sparse_tuples.fixed import make_collate, to_inputs
 from sparse_tuples.model import BagRegressor
-from sparse_tuples.records import make_record
 from sparse_tuples.same_size import SameSizeBatchSampler
 from sparse_tuples.scores import score
 from tests.helpers import assert_batch_invariant, run_pasted

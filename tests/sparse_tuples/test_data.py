@@ -10,10 +10,11 @@ import pyarrow.parquet
 import pytest
 
 from examplekit.errors import UserError
-from sparse_tuples import data, fixed, predict
+from sparse_tuples import fixed, predict
 from sparse_tuples.broken import six_records
-from sparse_tuples.readers import ReaderArgs, read_records
-from sparse_tuples.records import entropy
+from sparse_tuples.data.__main__ import main as show_data
+from sparse_tuples.data.readers import ReaderArgs, read_records
+from sparse_tuples.data.records import entropy
 from tests.helpers import ROOT, flags, metrics_of
 
 SIX_RECORDS = ROOT / "sparse_tuples" / "six_records.txt"
@@ -107,7 +108,7 @@ def test_a_bad_record_is_refused_by_file_and_line(tmp_path, name, second_line, w
 
 
 def test_what_the_data_command_prints_reads_back_the_same(tmp_path, capsys):
-    data.main(flags(SIX_RECORDS))
+    show_data(flags(SIX_RECORDS))
     for (features, target), (original, its_target) in zip(
         read(tmp_path, "six.jsonl", capsys.readouterr().out), six_records(), strict=True
     ):

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from examplekit.errors import UserError
+from sparse_tuples.data.readers import ReaderArgs, read_records
 from sparse_tuples.massbank_subset import main
-from sparse_tuples.readers import ReaderArgs, read_records
 from tests.helpers import flags
 
 RECORD = """ACCESSION: MSBNK-Lab-{name}

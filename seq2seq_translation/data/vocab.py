@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import regex
 
-from .model import END, START, UNKNOWN
+from ..model import END, START, UNKNOWN
 
 MAX_WORDS = 30_000
 # A sentence's unknown words are numbered in order, so that the model can tell them apart and copy

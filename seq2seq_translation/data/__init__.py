@@ -1,22 +1,19 @@
 """The dataset: a DataFrame of sentence pairs, served as {"input": [1, L], "output": [1, L']}."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 import torch
-import tyro
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from examplekit.args import TrainArgs, parse
-from examplekit.errors import printable, run_command
+from examplekit.args import TrainArgs
 from examplekit.resuming import make_splits
 from examplekit.splits import Splits
-from seq2seq_translation.readers import Pair, ReaderArgs, read_pairs
-from seq2seq_translation.synthetic import synthetic_splits
-from seq2seq_translation.vocab import Vocabulary, tokenise
+
+from .readers import Pair, ReaderArgs, read_pairs
+from .synthetic import synthetic_splits
+from .vocab import Vocabulary, tokenise
 
 
 class TranslationDataset(Dataset[dict[str, Tensor]]):
@@ -51,23 +48,3 @@ def load_splits(args: DataArgs) -> tuple[Splits[Pair], Vocabulary]:
 
     splits = make_splits(args, read, input_of=lambda pair: tuple(tokenise(pair[0])))
     return splits, Vocabulary.from_pairs(splits.train)
-
-
-@dataclass
-class Args(ReaderArgs):
-    """Show what the reader makes of a file or folder: one JSON line per pair."""
-
-    path: tyro.conf.Positional[str]
-    """A table or one side of parallel text, a folder of splits, or hinglish-top."""
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(Args, argv)
-    for pairs in read_pairs(args.path, args).values():
-        for source, target in pairs:
-            line = json.dumps({"source": source, "target": target}, ensure_ascii=False)
-            print(printable(line))
-
-
-if __name__ == "__main__":
-    run_command(main)

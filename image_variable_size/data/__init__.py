@@ -1,23 +1,22 @@
 """The dataset: samples {"x": [W, H, C], "y": class}, each image of another size."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import tyro
 from torch.utils.data import Dataset
 
-from examplekit.args import TrainArgs, parse, require_at_least
-from examplekit.errors import UserError, note, printable, run_command
+from examplekit.args import TrainArgs
+from examplekit.errors import UserError, note, printable
 from examplekit.resuming import make_splits
 from examplekit.splits import Splits
-from image_variable_size.image_files import ImageFile
-from image_variable_size.readers import ReaderArgs, read_images
-from image_variable_size.synthetic import Patch, synthetic_splits
+
+from .image_files import ImageFile
+from .readers import ReaderArgs, read_images
+from .synthetic import Patch, synthetic_splits
 
 Source = ImageFile | Patch
 
@@ -65,25 +64,3 @@ def class_names(splits: Splits[Source]) -> list[str]:
     if len(trained) < len(classes):
         note(f"no training image is of class {', '.join(c for c in classes if c not in trained)}")
     return classes
-
-
-@dataclass
-class Args(ReaderArgs):
-    """Show what the reader makes of a folder: one JSON line per image."""
-
-    path: tyro.conf.Positional[Path]
-    """A folder per class or a table of labels, for all images or for each split."""
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(Args, argv)
-    require_at_least(args, max_side=1)
-    for images in read_images(args.path, args).values():
-        for image in images:
-            shape = image.load().shape[::-1]  # decoded, so that a damaged file shows up here
-            line = {"path": str(image.path), "label": image.label, "shape": shape}
-            print(printable(json.dumps(line, ensure_ascii=False)))
-
-
-if __name__ == "__main__":
-    run_command(main)

@@ -1,24 +1,22 @@
 """The dataset: records ((count, span, [ids], entropy, array(weights)), array(target))."""
 
-import json
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-import tyro
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from examplekit.args import TrainArgs, parse
-from examplekit.errors import note, run_command
+from examplekit.args import TrainArgs
+from examplekit.errors import note
 from examplekit.resuming import make_splits, saved_run
 from examplekit.splits import Splits
-from sparse_tuples.readers import ReaderArgs, read_records
-from sparse_tuples.records import Record
-from sparse_tuples.synthetic import synthetic_splits
+
+from .readers import ReaderArgs, read_records
+from .records import Record
+from .synthetic import synthetic_splits
 
 MAX_KNOWN_IDS = 200_000
 
@@ -77,22 +75,3 @@ def known_ids(records: list[Record]) -> Tensor:
     if len(counts) > MAX_KNOWN_IDS:
         note(f"of {len(counts):,} distinct ids, the model uses the {MAX_KNOWN_IDS:,} most common")
     return torch.tensor([i for i, _ in counts.most_common(MAX_KNOWN_IDS)], dtype=torch.int64)
-
-
-@dataclass
-class Args(ReaderArgs):
-    """Show what the reader makes of a file or folder: one JSON line per record."""
-
-    path: tyro.conf.Positional[Path]
-    """Printed tuples, JSON Lines, svmlight, Parquet or Arrow, or a folder of splits."""
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(Args, argv)
-    for records in read_records(args.path, args).values():
-        for (_, _, ids, _, weights), target in records:
-            print(json.dumps({"ids": ids, "weights": weights.tolist(), "target": target.tolist()}))
-
-
-if __name__ == "__main__":
-    run_command(main)
