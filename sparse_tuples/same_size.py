@@ -1,18 +1,31 @@
-"""Batches of records with equally many ids, which stack with no padding and no offsets."""
+"""Batches of records with equally many ids, which stack with no padding and no offsets.
 
+This file needs only torch, so you can copy it:
+
+    sizes = [len(features[2]) for features, _ in dataset]
+    sampler = SameSizeBatchSampler(sizes, batch_size=32)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=...)
+"""
+
+import math
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch.utils.data import Sampler
 
-from examplekit import ranks
-from examplekit.args import TrainArgs
-from examplekit.batching import share_out, too_few_for_ranks
-
 
 class SameSizeBatchSampler(Sampler[list[int]]):
-    """A batch holds at most `batch_size` records, or at most `budget` ids."""
+    """Batches the indices of records of equal size, in a new order each epoch.
+
+    Args:
+        sizes: The number of ids in each record.
+        batch_size: The most records in a batch.
+        budget: The most ids in a batch, instead of `batch_size`. A larger record goes alone.
+        seed: Decides the order, together with the epoch. Give every process the same one.
+        rank: This process's number, from 0.
+        world_size: The number of processes. Each gets equally many batches.
+    """
 
     def __init__(
         self,
@@ -23,42 +36,51 @@ class SameSizeBatchSampler(Sampler[list[int]]):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        groups = defaultdict(list)
+        self.seed, self.rank, self.world_size = seed, rank, world_size
+        self.epoch = 0
+
+        self.groups = defaultdict(list)  # for each size, the indices of its records
         for index, size in enumerate(sizes):
-            groups[size].append(index)
-        self.groups = [
-            (indices, batch_size or max(1, (budget or 0) // max(size, 1)))
-            for size, indices in groups.items()
-        ]
-        self.seed, self.rank, self.world_size, self.epoch = seed, rank, world_size, 0
+            self.groups[int(size)].append(index)
+
+        if batch_size and not budget:
+            self.batch_sizes = dict.fromkeys(self.groups, batch_size)
+        elif budget and not batch_size:
+            self.batch_sizes = {size: max(1, budget // max(size, 1)) for size in self.groups}
+        else:
+            raise ValueError("Give either batch_size or budget.")
+
+        if len(self) * world_size > len(sizes):
+            raise ValueError(
+                f"{len(sizes)} records can't give {world_size} processes equally many batches. "
+                "Use fewer processes or larger batches."
+            )
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's order, as when you resume. Otherwise each loop is a new epoch."""
         self.epoch = epoch
 
     def __len__(self) -> int:
-        batches = sum(len(range(0, len(indices), step)) for indices, step in self.groups)
-        return -(-batches // self.world_size)
+        batches = 0
+        for size, indices in self.groups.items():
+            batches += math.ceil(len(indices) / self.batch_sizes[size])
+        return math.ceil(batches / self.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        rng, batches = random.Random(f"{self.seed} {self.epoch}"), []
+        rng = random.Random(f"{self.seed} {self.epoch}")
         self.epoch += 1
-        for indices, step in self.groups:
-            order = rng.sample(indices, len(indices))
+
+        batches = []
+        for size, indices in self.groups.items():
+            order, step = rng.sample(indices, len(indices)), self.batch_sizes[size]
             batches += [order[start : start + step] for start in range(0, len(order), step)]
-        while len(batches) % self.world_size:  # halve the largest, for equal steps on every rank
+
+        # A process with a batch too many would wait for the others forever, so split the largest.
+        while len(batches) % self.world_size:
             largest = max(batches, key=len)
-            half = (len(largest) + 1) // 2
+            half = math.ceil(len(largest) / 2)
             batches.append(largest[half:])
             del largest[half:]
-        yield from rng.sample(batches, len(batches))[self.rank :: self.world_size]
 
-
-def same_size_sampler(args: TrainArgs, sizes: Sequence[int], training: bool) -> Iterable[list[int]]:
-    """This rank's batches."""
-    limits = sizes, args.batch_size, args.budget, args.seed
-    if not training:
-        return share_out(SameSizeBatchSampler(*limits))
-    sampler = SameSizeBatchSampler(*limits, ranks.rank(), ranks.count())
-    if len(sampler) * ranks.count() > len(sizes):
-        raise too_few_for_ranks(len(sizes))
-    return sampler
+        shuffled = rng.sample(batches, len(batches))
+        yield from shuffled[self.rank :: self.world_size]

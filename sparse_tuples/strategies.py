@@ -7,17 +7,26 @@ import torch
 from torch import Tensor
 
 from collatekit import Collate, Pack, Packed, Pad, Padded, Stack
+from examplekit import ranks
 from examplekit.args import TrainArgs
-from examplekit.batching import batch_sampler
+from examplekit.batching import batch_sampler, share_out, too_few_for_ranks
 from examplekit.loop import View
-from sparse_tuples.same_size import same_size_sampler
+from sparse_tuples.same_size import SameSizeBatchSampler
 
 
 def make_sampler(
     strategy: str, args: TrainArgs, sizes: Sequence[int], training: bool
 ) -> Iterable[list[int]]:
     """Batches of equal size where the strategy needs that, and else of similar size."""
-    return (same_size_sampler if strategy == "same-size" else batch_sampler)(args, sizes, training)
+    if strategy != "same-size":
+        return batch_sampler(args, sizes, training)
+    settings = sizes, args.batch_size, args.budget, args.seed
+    if not training:
+        return share_out(SameSizeBatchSampler(*settings))
+    try:
+        return SameSizeBatchSampler(*settings, rank=ranks.rank(), world_size=ranks.count())
+    except ValueError:
+        raise too_few_for_ranks(len(sizes)) from None
 
 
 def make_collate(strategy: str) -> Collate:
