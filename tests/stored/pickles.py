@@ -10,8 +10,11 @@ from collatekit import BucketBatchSampler, Collate, Keep, Pack, Pad, Resize, Sta
 from image_variable_size import fixed as images
 from seq2seq_translation import fixed as sentences
 from seq2seq_translation.collate import Collater
+from seq2seq_translation.strategies import in_parts
 from sparse_tuples import fixed as records
 from sparse_tuples.collate import collate as records_collate
+
+from .pickled_objects import OBJECTS
 
 
 def ramp(*shape):
@@ -54,6 +57,7 @@ COLLATES = {
     "images-resize": (images.make_collate("resize", 2), IMAGES[:1]),
     "images-per-sample": (images.make_collate("per-sample", 0), IMAGES),
     "sentences": (sentences.COLLATE, PAIRS),
+    "sentences-in-parts": (in_parts(sentences.COLLATE, [(1, 4), (3, 2)], 2, 5), PAIRS),
     "sentences-plain": (Collater(0), PAIRS),
     "records": (records.make_collate("pack"), RECORDS),
     "records-plain": (records_collate, RECORDS),
@@ -69,6 +73,10 @@ def main(out):
     list(sampler)
     (out / "sampler.pickle").write_bytes(pickle.dumps((pickle.dumps(sampler), list(sampler))))
     torch.save(Pack(Pad())([sample["sentences"] for sample in NESTED]), out / "batch.pt")
+    torch.save(Collate(NESTED_RULES)(NESTED), out / "batch-with-text.pt")
+    for name, (make, use) in OBJECTS.items():
+        made = make()
+        (out / f"{name}.pickle").write_bytes(pickle.dumps((pickle.dumps(made), use(made))))
 
 
 if __name__ == "__main__":
