@@ -1,4 +1,4 @@
-"""The public objects besides collate functions. `pickles.py` stores each with what it then gives."""
+"""The other public objects. `pickles.py` stores each of them with what it then gives."""
 
 import torch
 from torch import nn

@@ -1,22 +1,16 @@
-"""Keep the plumbing reachable under the module paths that programs and pickles know it by."""
+"""Keep the module paths that stored data names, for the classes that have moved since."""
 
 import sys
 
-from . import assemble, columns, convert, dtypes, errors, grouping, limits, paths, records, shapes
+from . import errors, grouping, paths, records
 
-_MODULES = assemble, columns, convert, dtypes, errors, grouping, limits, paths, records, shapes
-# A pickle names these by `__module__`, which so is part of a stored format.
-_PICKLED = errors.CollateError, grouping.Capacity, paths.Route, paths.Routes, records.Kept
+_MOVED = errors.CollateError, grouping.Capacity, paths.Route, paths.Routes, records.Kept
 
 
 def keep_module_paths(package: str) -> None:
-    """Make `collatekit.records` another name for `collatekit._core.records`, and so on."""
-
-    def public(name: str) -> str:
-        return f"{package}.{name.rpartition('.')[2]}"
-
-    for module in _MODULES:
-        sys.modules[public(module.__name__)] = module
-        setattr(sys.modules[package], module.__name__.rpartition(".")[2], module)
-    for cls in _PICKLED:
-        cls.__module__ = public(cls.__module__)
+    """Let a pickle find `collatekit.records.Kept` in `collatekit._core.records`, and so on."""
+    for cls in _MOVED:
+        stored_name = cls.__module__.replace(f"{package}._core.", f"{package}.")
+        sys.modules[stored_name] = sys.modules[cls.__module__]
+        # `torch.load` allows a class by this name, so old and new files must agree on it.
+        cls.__module__ = stored_name
