@@ -1,14 +1,17 @@
 """Which stock models `masked` makes exact, and how wrong plain zero padding is for each.
 
-Prints the table in docs/masked-models.md. Needs timm and transformers, and downloads the
-pretrained models.
-Name models to run only those.
+    python -m benchmarks.masked_models                         # for docs/masked-models.md
+    python -m benchmarks.masked_models torch/BiGRU timm/vgg11  # only these models
+
+Needs timm and transformers, and downloads the pretrained models.
 """
 
 import re
 import sys
+import textwrap
 import warnings
 from ast import literal_eval
+from dataclasses import dataclass
 from typing import Any
 
 import timm
@@ -34,6 +37,16 @@ resnet10t ecaresnet26t resnetblur18 gcresnext26ts resnetv2_50x1_bit resnetv2_50d
 selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_dw
 legacy_xception xception41 pvt_v2_b0 poolformer_s12 efficientvit_b0 mobilevit_xxs""".split()  # noqa: SIM905
 PRETRAINED = [*sequence_models.PRETRAINED, "timm/resnet18.a1_in1k"]
+FAMILIES = {
+    "Pretrained": [f"pretrained/{name}" for name in PRETRAINED],
+    "torch.nn": [f"torch/{name}" for name in sequence_models.TORCH],
+    **{
+        f"transformers, {takes}": [f"transformers/{name}" for name in names.split()]
+        for takes, names in sequence_models.TRANSFORMERS.items()
+    },
+    "torchvision": [f"torchvision/{name}" for name in TORCHVISION],
+    "timm": [f"timm/{name}" for name in TIMM],
+}
 SENTENCES = [
     "The signs at the crossing were hard to read in the rain, so the driver slowed down.",
     "It rained all day.",
@@ -45,6 +58,20 @@ STEPS = {"timm/dla46_c": 32, "timm/hrnet_w18_small": 32, "timm/tresnet_m": 4}
 EXACT_WITHIN = 1e-9
 # Some models compute a norm or a softmax in float32, whatever their dtype.
 FLOAT32_WITHIN = 1e-5
+
+
+@dataclass
+class Result:
+    """Each figure is the largest difference from the samples alone, over the largest value."""
+
+    name: str
+    outputs: float
+    gradients: float
+    naive: float  # of the outputs of the plain model, on a zero-padded batch
+    alone: list[str]  # the classes of the modules that had to run alone
+
+    def is_within(self, limit: float) -> bool:
+        return self.outputs <= limit and self.gradients <= limit
 
 
 def build(name: str) -> nn.Module:
@@ -102,41 +129,70 @@ def relative(actual: Tensor, expected: Tensor) -> float:
     return ((actual - expected).abs().max() / expected.abs().max()).item()
 
 
-def row(name: str) -> str:
+def measure(name: str) -> Result:
     model = build(name)
     samples, dims = inputs(name, model)
     outputs, gradients = outputs_and_gradients(model, [x[None] for x in samples])
     with torch.no_grad():
         pairs = zip(model(Pad(dims=dims)(samples).data), samples, strict=True)
         real = [row[tuple(map(slice, model(x[None])[0].shape))].flatten() for row, x in pairs]
-    batch, verdict = Pad(torch.nan if samples[0].is_floating_point() else 0, dims=dims)(samples), ""
+    batch = Pad(torch.nan if samples[0].is_floating_point() else 0, dims=dims)(samples)
+    alone = []
     try:
         ours = outputs_and_gradients(masked(model), [batch])
     except UnsupportedOperation as error:
         if not (advice := re.search(r"alone=(.*)\) runs", str(error))):
-            return f"| {name} | refused {str(error).splitlines()[0]} | | | |"
+            raise
         names = literal_eval(advice[1])
         names = [names] if isinstance(names, str) else names
-        classes = sorted({type(model.get_submodule(n)).__name__ for n in names})
+        alone = sorted({type(model.get_submodule(n)).__name__ for n in names})
         ours = outputs_and_gradients(masked(model, alone=names), [batch])
-        verdict = f", with {len(names)} `{'`, `'.join(classes)}` alone"
-    errors = relative(ours[0], outputs), relative(ours[1], gradients)
-    limits = {"exact": EXACT_WITHIN, "exact to float32": FLOAT32_WITHIN}
-    grade = next(
-        (word for word, limit in limits.items() if all(e <= limit for e in errors)), "WRONG"
+    return Result(
+        name,
+        outputs=relative(ours[0], outputs),
+        gradients=relative(ours[1], gradients),
+        naive=relative(torch.cat(real), outputs),
+        alone=alone,
     )
-    naive = relative(torch.cat(real), outputs)
-    return f"| {name} | {grade}{verdict} | {errors[0]:.0e} | {errors[1]:.0e} | {naive:.1%} |"
+
+
+def table_row(family: str, results: list[Result]) -> str:
+    outputs = max(result.outputs for result in results)
+    gradients = max(result.gradients for result in results)
+    naive = [result.naive for result in results]
+    return f"| {family} | {outputs:.0e} | {gradients:.0e} | {min(naive):.0%} to {max(naive):,.0%} |"
+
+
+def paragraph(family: str, results: list[Result]) -> str:
+    """The models' names, and a sentence for each one that isn't simply exact."""
+    names = [result.name.partition("/")[2] for result in results]
+    sentences = [f"**{family}:** {', '.join(names)}."]
+    for name, result in zip(names, results, strict=True):
+        if result.alone:
+            sentences.append(f"`{name}` needs `alone=[{', '.join(result.alone)}]`.")
+        if not result.is_within(FLOAT32_WITHIN):
+            sentences.append(f"**`{name}` is wrong.**")
+        elif not result.is_within(EXACT_WITHIN):
+            sentences.append(f"`{name}` is exact only to float32.")
+    return textwrap.fill(" ".join(sentences), 120, break_on_hyphens=False)
+
+
+def report(results: list[Result]) -> str:
+    table = ["| models | outputs | gradients | naive padding |", "| --- | --- | --- | --- |"]
+    paragraphs = []
+    for family, names in FAMILIES.items():
+        if members := [result for result in results if result.name in names]:
+            table.append(table_row(family, members))
+            paragraphs.append(paragraph(family, members))
+    return "\n\n".join(["\n".join(table), *paragraphs])
 
 
 def main() -> None:
-    every = [f"pretrained/{name}" for name in PRETRAINED]
-    every += [*sequence_models.NAMES, *(f"torchvision/{name}" for name in TORCHVISION)]
-    every += [f"timm/{name}" for name in TIMM]
-    print("| model | with `masked` | outputs | gradients | naive padding |")
-    print("| --- | --- | --- | --- | --- |")
-    for name in sys.argv[1:] or every:
-        print(row(name), flush=True)
+    results = []
+    for name in sys.argv[1:] or [name for names in FAMILIES.values() for name in names]:
+        results.append(measure(name))
+        print(results[-1], file=sys.stderr)  # as progress, and for a model's own figures
+    print(report(results))
 
 
 if __name__ == "__main__":

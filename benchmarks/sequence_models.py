@@ -58,9 +58,6 @@ TRANSFORMERS = {
     "audio": "wav2vec2 hubert wavlm data2vec-audio wav2vec2-conformer",
     "images": "vit deit dinov2 clip_vision_model siglip_vision_model segformer swin",
 }
-NAMES = [f"torch/{name}" for name in TORCH] + [
-    f"transformers/{name}" for names in TRANSFORMERS.values() for name in names.split()
-]
 
 
 class HiddenStates(nn.Module):

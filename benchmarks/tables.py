@@ -93,7 +93,6 @@ def memory_rows() -> Iterator[Row]:
     if Path("/proc/self/smaps_rollup").exists():  # Linux
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             ours, lists = pool.map(worker_growth, (True, False))
-        work = (
-            f"a worker's growth over an epoch of {ROWS:,} lists of 10 ids, through `ArrowDataset`"
-        )
+        epoch = f"an epoch of {ROWS:,} lists of 10 ids, through `ArrowDataset`"
+        work = f"a worker's memory growth over {epoch}"
         yield Row(work, "Python lists", f"**{ours:.0f} MiB** against {lists:.0f}")

@@ -116,8 +116,6 @@ def rows(data: Path, signs_folder: Path) -> Iterator[Row]:
     work = "a training epoch on the GTSRB subset, bucketed and masked"
     yield speedup(work, "random batches, zero-padded, with no masks", ours, naive)
 
-    ways = [(True, BATCH_SIZE), (False, BATCH_SIZE), (False, 1)]
-    ours, padded, alone = race([partial(translator_epoch, data, *way) for way in ways], 3, threads)
-    work = "a training epoch of the translator, bucketed"
-    yield speedup(work, "batch size 1", ours, alone)
-    yield speedup(work, "random padded batches", ours, padded)
+    ways = [(True, BATCH_SIZE), (False, 1)]
+    ours, alone = race([partial(translator_epoch, data, *way) for way in ways], 3, threads)
+    yield speedup("a training epoch of the translator, bucketed", "batch size 1", ours, alone)
