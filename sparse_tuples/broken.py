@@ -1,15 +1,25 @@
-"""Every way in which batching sparse tuple records fails, run for real."""
+"""Every way in which batching sparse tuple records fails, each beside its fix.
+
+python -m sparse_tuples.broken              runs them all
+python -m sparse_tuples.broken transposed   runs one; --list names them
+
+A record is ((count, span, [ids], entropy, array(weights)), array(target)).
+Each case is checked: it must fail as it says, and `fixed` must equal `right`.
+"""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from examplekit.cases import Cases, Mismatch, run_cases
+from examplekit.cases import Cases, Values, fails, run_cases
 from examplekit.errors import run_command
+from sparse_tuples.collate import collate
 from sparse_tuples.data.readers import ReaderArgs, read_file
 from sparse_tuples.data.records import Record
 from sparse_tuples.data.synthetic import synthetic_splits
@@ -23,72 +33,116 @@ def six_records() -> Any:
     return [record for _, record in read_file(path, ReaderArgs())]
 
 
-@CASES.add(
-    raises="each element in list of batch should be of equal size",
-    cause="The default collate takes a list for a record with fixed fields, and zips the id lists.",
-    fix="Join the ids end to end and keep offsets, as collate.py does.",
-)
-def default_collate() -> None:
+def ids_of(record: Record) -> Tensor:
+    (_, _, ids, _, _), _ = record
+    return torch.tensor(ids)
+
+
+@CASES.add(raises="each element in list of batch should be of equal size")
+def default_collate() -> Values:
     """A DataLoader with no collate_fn."""
-    next(iter(DataLoader(six_records(), batch_size=6)))
+    records = six_records()
+    with fails():
+        next(iter(DataLoader(records, batch_size=6)))
+
+    # Cause: The default collate takes a list for a record with fixed fields, and zips the id lists.
+    # Fix: Join the ids end to end and keep offsets, as collate.py does.
+    batch = next(iter(DataLoader(records, batch_size=6, collate_fn=collate)))
+    start, end = batch["offsets"][1:3]
+    fixed = batch["ids"][start:end]  # the second record's ids
+    right = ids_of(records[1])
+    return Values(right, fixed)
 
 
-@CASES.add(
-    raises="stack expects each tensor to be equal size",
-    cause="Each input's first dim varies, and stacking needs every dim to be equal.",
-    fix="Pack each input on its own: torch.cat and offsets, or Collate({0: Pack(), 1: Pack()}).",
-)
-def two_inputs() -> None:
+@CASES.add(raises="stack expects each tensor to be equal size")
+def two_inputs() -> Values:
     """Two inputs of shape [n, D], each with its own n."""
-    samples: Any = [(torch.ones(3, 4), torch.ones(7, 2)), (torch.ones(5, 4), torch.ones(2, 2))]
-    next(iter(DataLoader(samples, batch_size=2)))
+    samples: Any = [(torch.rand(3, 4), torch.rand(7, 2)), (torch.rand(5, 4), torch.rand(2, 2))]
+    with fails():
+        next(iter(DataLoader(samples, batch_size=2)))
+
+    # Cause: Each input's first dim varies, and stacking needs every dim to be equal.
+    # Fix: Join each input's rows end to end, with offsets of its own.
+    def pack(samples: list[Any]) -> list[tuple[Tensor, Tensor]]:
+        packed = []
+        for inputs in zip(*samples, strict=True):
+            offsets = torch.tensor([0] + [len(rows) for rows in inputs]).cumsum(0)
+            packed.append((torch.cat(inputs), offsets))
+        return packed
+
+    batch = next(iter(DataLoader(samples, batch_size=2, collate_fn=pack)))
+    means = [torch.segment_reduce(rows, "mean", offsets=offsets) for rows, offsets in batch]
+    fixed = torch.cat(means, dim=1)[1]  # the second sample's mean of each input
+    right = torch.cat([rows.mean(0) for rows in samples[1]])
+    return Values(right, fixed)
 
 
-@CASES.add(
-    raises="expected Tensor as element 0 in argument 0, but got tuple",
-    cause="Grouping makes the sizes equal, but a record is still a tuple, and torch.stack takes "
-    "tensors. (The question gave no traceback; this is our reading of it.)",
-    fix="Stack field by field, as --strategy same-size does.",
-)
-def stack_tuples() -> None:
+@CASES.add(raises="expected Tensor as element 0 in argument 0, but got tuple")
+def stack_tuples() -> Values:
     """torch.stack on a group of records of the same size."""
-    group = [features for features, _ in six_records() if features[0] == 9]
-    torch.stack(group)
+    records = six_records()[3:5]  # 9 ids each
+    group = [features for features, _ in records]
+    with fails():
+        torch.stack(group)
+
+    # Cause: Grouping makes the sizes equal, but a record is still a tuple, and torch.stack takes
+    # tensors. (The question gave no traceback; this is our reading of it.)
+    # Fix: Take the tuples apart, and stack field by field. same_size.py makes such groups.
+    fields = [torch.tensor(np.stack(field)) for field in zip(*group, strict=True)]
+    fixed = fields[2][1]  # the ids are [2, 9], and these are the second record's
+    right = ids_of(records[1])
+    return Values(right, fixed)
 
 
-@CASES.add(
-    raises="must have the same dtype",
-    cause="NumPy arrays are float64 and stay so in a batch, and layers are float32.",
-    fix="Name the dtype when you collate: torch.tensor(..., dtype=torch.float32), or Stack(dtype).",
-)
-def float64() -> None:
+@CASES.add(raises="must have the same dtype")
+def float64() -> Values:
     """float64 arrays meet a float32 layer."""
-    (_, _, _, _, weights), _ = next(iter(DataLoader(six_records()[3:5], batch_size=2)))
-    nn.Linear(9, 1)(weights)
+    records = six_records()[3:5]  # 9 ids each
+    layer = nn.Linear(9, 1)
+    (_, _, _, _, weights), _ = next(iter(DataLoader(records, batch_size=2)))
+    with fails():
+        layer(weights)
+
+    # Cause: NumPy arrays are float64 and stay so in a batch, and layers are float32.
+    # Fix: Name the dtype when you collate, as collate.py does.
+    arrays = np.stack([features[4] for features, _ in records])
+    fixed = layer(torch.tensor(arrays, dtype=torch.float32))[:, 0]
+    right = weights @ layer.weight[0].double() + layer.bias  # the same, worked out in float64
+    return Values(right, fixed)
 
 
-@CASES.add(
-    cause="The default collate zips lists position by position: 9 tensors of 2, not 2 of 9.",
-    fix="Make each id list a tensor before batching. collatekit never transposes a list.",
-)
-def transposed() -> Mismatch:
+@CASES.add()
+def transposed() -> Values:
     """Id lists of equal length come out transposed."""
     records = six_records()[3:5]  # 9 ids each
-    (_, _, ids, _, _), _ = next(iter(DataLoader(records, batch_size=2)))
-    return Mismatch(wrong=ids[0], right=torch.tensor(records[0][0][2]))  # the first record's ids
+    id_lists: Any = [features[2] for features, _ in records]
+    wrong = next(iter(DataLoader(id_lists, batch_size=2)))[0]  # the first record's ids
+    right = ids_of(records[0])
+
+    # Cause: The default collate zips lists position by position: 9 tensors of 2, not 2 of 9.
+    # Fix: Make each id list a tensor before batching, or join the lists as collate.py does.
+    id_tensors: Any = [torch.tensor(ids) for ids in id_lists]
+    fixed = next(iter(DataLoader(id_tensors, batch_size=2)))[0]
+    return Values(right, fixed, wrong)
 
 
-@CASES.add(
-    cause="The mean divides by the padded length, and takes in the embedding of the pad id.",
-    fix="Pack into nn.EmbeddingBag, or mask the padding and divide by the real length.",
-)
-def padded_mean() -> Mismatch:
+@CASES.add()
+def padded_mean() -> Values:
     """A mean counts the padding."""
-    ids = [torch.tensor(features[2]) for features, _ in six_records()]
+    records = six_records()
     embedding = nn.Embedding(7000, 3)
-    in_batch = embedding(pad_sequence(ids, batch_first=True)).mean(1)
-    alone = embedding(ids[0]).mean(0)
-    return Mismatch(wrong=in_batch[0], right=alone)
+    padded = pad_sequence([ids_of(record) for record in records], batch_first=True)  # [6, 10]
+    wrong = embedding(padded).mean(1)[0]  # the first record, which has 5 ids
+    right = embedding(ids_of(records[0])).mean(0)
+
+    # Cause: The mean divides by the padded length, and takes in the embedding of the pad id.
+    # Fix: Don't pad. Give an embedding bag the joined ids and their offsets, as model.py does.
+    batch = collate(records)
+    means = F.embedding_bag(
+        batch["ids"], embedding.weight, batch["offsets"], mode="mean", include_last_offset=True
+    )
+    fixed = means[0]
+    return Values(right, fixed, wrong)
 
 
 def storage_bytes(records: list[Record]) -> dict[str, int]:

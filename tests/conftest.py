@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from .story import Story
+
 # The tensors are tiny and tests run side by side, so threads only get in each other's way.
 # Subprocesses get the same count, which runs need to be equal to the last bit.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -33,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(Story(config))
     if count := config.getoption("--sweep"):
         settings.register_profile("sweep", settings.get_profile("quick"), max_examples=count)
         settings.load_profile("sweep")
