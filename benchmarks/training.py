@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler
 from image_variable_size import fixed as image_example
+from image_variable_size import strategies as image_strategies
 from image_variable_size.data import ImageDataset
 from image_variable_size.data import readers as image_readers
 from image_variable_size.model import GRID, MaskedConvNet, plain_block
@@ -23,6 +24,7 @@ from seq2seq_translation.data import TranslationDataset
 from seq2seq_translation.data import readers as pair_readers
 from seq2seq_translation.data.vocab import FIRST_WORD, Vocabulary
 from seq2seq_translation.model import Translator
+from seq2seq_translation.strategies import pad_with_collatekit
 
 from .race import Row, Work, race, speedup
 
@@ -76,22 +78,18 @@ def epoch(
 
 
 def image_epoch(folder: Path, bucketed: bool) -> Work:
-    dataset, collate = signs(folder), image_example.make_collate("pad", 0)
+    dataset, collate = signs(folder), image_strategies.pad_with_collatekit
     model = (MaskedConvNet if bucketed else UnmaskedConvNet)(3, max(dataset.labels) + 1)
     sampler = sampler_for(dataset.sizes, bucketed, batch_size=BATCH_SIZE)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)
-
-    def loss(batch: Any) -> Any:
-        return image_example.loss(model, *image_example.to_inputs(batch))
-
-    return epoch(model, loader, loss, parts=1 if bucketed else 4)
+    return epoch(model, loader, partial(image_example.loss, model), parts=1 if bucketed else 4)
 
 
 def translator_epoch(data: Path, bucketed: bool, batch_size: int) -> Work:
     dataset = sentences(data)
     model = Translator(len(dataset.vocabulary), FIRST_WORD)
     sampler = sampler_for(dataset.sizes, bucketed, batch_size=batch_size, cost=sum)
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=translation_example.COLLATE)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=pad_with_collatekit)
     return epoch(
         model, loader, partial(translation_example.loss, model), 1 if batch_size > 1 else 10
     )

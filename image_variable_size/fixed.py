@@ -1,9 +1,13 @@
-"""Train a conv net on images of different sizes: padded, resized, or one at a time."""
+"""Train the conv net of model.py on padded batches of images of similar size.
+
+python -m image_variable_size.fixed                  # on synthetic data, in half a minute
+python -m image_variable_size.fixed --data photos    # on a folder per class
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,88 +15,67 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import examplekit as kit
-from collatekit import masked
+from collatekit import BucketBatchSampler
+from image_variable_size import strategies
 from image_variable_size.collate import collate
-from image_variable_size.data import DataArgs, ImageDataset, Source, class_names, load_splits
-from image_variable_size.stock import make_model
+from image_variable_size.data import ImageDataset, class_names, load_splits
+from image_variable_size.model import MaskedConvNet
+from image_variable_size.stock import StockNet
 
-# What is imported and not used is here for programs and pickles that name it by this module.
-from image_variable_size.strategies import (  # noqa: F401 (pickled collates name these here)
-    channels_first,
-    make_collate,
-    padded,
-    resized,
-    to_inputs,
-    view,
-)
+
+@dataclass
+class Args(strategies.StrategyArgs):
+    """Train a conv net on images that each have another size."""
+
+    example = "image_variable_size"
+
+
+def make_loader(dataset: ImageDataset, args: Args, training: bool = False) -> DataLoader[Any]:
+    if strategies.is_asked_for(args):
+        return strategies.make_loader(dataset, args, training)
+    rank, world_size = kit.rank_and_world_size(training)  # 0 and 1, unless under torchrun
+    sampler = BucketBatchSampler(
+        dataset.sizes,  # images of similar size share a batch, so that little is padded
+        batch_size=args.batch_size,
+        budget=kit.budget(args, dataset.sizes),  # the most padded pixels in a batch, or None
+        shuffle=training,
+        seed=args.seed,
+        rank=rank,
+        world_size=world_size,
+    )
+    return DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        collate_fn=collate,
+        num_workers=args.num_workers,
+        pin_memory=args.pin_memory,
+    )
+
+
+def loss(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+    """The loss summed over the images, and their number."""
+    logits = model(batch["x"], batch["sizes"])  # [B, classes]
+    return F.cross_entropy(logits, batch["y"], reduction="sum", label_smoothing=0.1), len(logits)
 
 
 def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
     for _ in training.epochs():  # those that are left, after --resume
         for batch in training.batches(train):  # on the device, with the gradients cleared
-            total = torch.zeros((), device=training.device)
-            for inputs in to_inputs(batch):  # the whole batch, unless --strategy is per-sample
-                with training.autocast():  # with --amp
-                    summed, _ = loss(training.model, inputs)
-                summed.backward()
-                total += summed.detach()  # .item() would wait for a GPU
-            training.step(total, len(batch["y"]))  # divides by the count, clips, and updates
-            training.count_padding(view(batch))
+            with training.autocast():  # with --amp
+                total, count = loss(training.model, batch)
+            total.backward()
+            training.step(total, count)  # divides by the count, clips, and calls optimizer.step()
+            training.count_padding(strategies.view(batch))
         training.end_epoch(evaluate(training.average, validation))  # saves and logs
 
 
-def loss(model: nn.Module, inputs: tuple[Tensor, Tensor | None, Tensor]) -> tuple[Tensor, int]:
-    images, sizes, labels = inputs
-    logits = model(images, sizes)
-    return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1), len(labels)
-
-
-def likeliest(model: nn.Module, batch: dict[str, Any]) -> list[int]:
-    dtype = next(model.parameters()).dtype
-    logits = [model(images.to(dtype), sizes) for images, sizes, _ in to_inputs(batch)]
-    return torch.cat(logits).argmax(1).tolist()
-
-
-def classify(model: nn.Module, loader: DataLoader[Any]) -> list[int]:
-    """The class of each image, in the dataset's order."""
-    return kit.predict(model, loader, likeliest)
-
-
 def evaluate(model: nn.Module, loader: Any) -> dict[str, float]:
-    pairs = zip(classify(model, loader), loader.dataset.labels, strict=True)
-    return {"accuracy": sum(guess == label for guess, label in pairs) / len(loader.dataset)}
+    def likeliest(model: nn.Module, batch: dict[str, Tensor]) -> list[int]:
+        return model(batch["x"], batch["sizes"]).argmax(1).tolist()
 
-
-@dataclass
-class Args(DataArgs):
-    """Train a conv net on images that each have another size."""
-
-    example = "image_variable_size"
-
-    strategy: Literal["pad", "resize", "per-sample"] = "pad"
-    """Pad and mask, resize to one size, or run one image at a time and add up the gradients."""
-    model: str | None = None
-    """A torchvision conv net, such as resnet18, run through masked(). Default: model.py."""
-    size: int = 48
-    """The side that --strategy resize brings every image to."""
-    compile: bool = False
-    """Compile the --model with its masks, for training. It is meant for a GPU."""
-    shapes: int = 8
-    """How many padded shapes --compile fits to the images. Each is compiled once or twice."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        kit.require_at_least(self, max_side=1, size=1, shapes=1)
-        self.require_default_strategy_for_plain(self.strategy, "pad")
-        if self.model and self.strategy == "per-sample":
-            kit.note("per-sample misleads a stock net's BatchNorm, which gets one image at a time")
-        if self.compile and not self.model:
-            raise kit.UserError("--compile is for a stock net. Add one, such as --model resnet18.")
-        if self.compile and (self.plain or self.no_bucket or self.strategy == "per-sample"):
-            raise kit.UserError(
-                "--compile needs batches in few shapes, which --plain, --no-bucket and "
-                "--strategy per-sample rule out. Drop one."
-            )
+    guesses = kit.predict(model, loader, likeliest)  # in the dataset's order
+    pairs = zip(guesses, loader.dataset.labels, strict=True)
+    return {"accuracy": sum(guess == label for guess, label in pairs) / len(guesses)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -101,38 +84,34 @@ def main(argv: Sequence[str] | None = None) -> None:
     splits = load_splits(args)
     classes, channels = class_names(splits), splits.train[0].shape[0]
     print(f"read {args.data or 'synthetic patches'}: {len(classes)} classes, {channels} channels")
-    # A stock net takes collatekit's batches, whose sizes stay on the CPU.
-    plain = args.plain or (args.strategy == "pad" and not args.collatekit and not args.model)
+    train = make_loader(ImageDataset(splits.train, classes), args, training=True)
+    validation = make_loader(ImageDataset(splits.validation, classes), args)
+    test = make_loader(ImageDataset(splits.test, classes), args)
 
-    def loader(images: list[Source], training: bool = False) -> DataLoader[Any]:
-        dataset = ImageDataset(images, classes)
-        sizes = [(args.size,) * 2] * len(images) if args.strategy == "resize" else dataset.sizes
-        count = args.shapes if args.compile and training else None
-        sampler = kit.batch_sampler(args, sizes, training, shapes=count)  # similar sizes together
-        shapes = getattr(sampler, "shapes", None)
-        return DataLoader(
-            dataset,
-            batch_sampler=sampler,
-            collate_fn=collate if plain else make_collate(args.strategy, args.size, shapes),
-            num_workers=args.num_workers,
-            pin_memory=run.pin_memory,
-        )
+    model: nn.Module
+    if args.model is None:
+        model = MaskedConvNet(channels, len(classes))
+    else:
+        model = StockNet(args.model, channels, len(classes))
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=0.1, fused=True)
 
-    model = make_model(args.model, channels, len(classes))  # model.py's, unless --model is given
-    train, validation = loader(splits.train, training=True), loader(splits.validation)
+    # What predict.py needs, to build the model and to read images as in this run.
     setup = {name: getattr(args, name) for name in ("model", "strategy", "size", "max_side")}
     setup |= {"classes": classes, "channels": channels, "channels_first": args.channels_first}
-    training = run.start(model, splits, setup)
+    training = run.start(model, splits, setup, optimizer)
     if args.compile:  # the copy that is evaluated stays uncompiled, and takes any shape
-        training.model.net = masked(training.model.net, compile=True)
+        training.model.compile_masked()
     fit(training, train, validation)
 
-    test = evaluate(training.best_model(), loader(splits.test))
     [(commonest, _)] = Counter(image.label for image in splits.train).most_common(1)
     guessed = sum(image.label == commonest for image in splits.test) / len(splits.test)
-    run.show_batch(view(kit.ordinary_batch(train)))
-    run.finish({"test": test, "baseline": {"accuracy": guessed}}, baseline="the commonest class")
+    scores = {"test": evaluate(training.best_model(), test), "baseline": {"accuracy": guessed}}
+    run.show_batch(strategies.view(kit.ordinary_batch(train)))
+    run.finish(scores, baseline="the commonest class")
 
+
+# Stored collates name these three in this file.
+padded, resized, channels_first = strategies.padded, strategies.resized, strategies.channels_first
 
 if __name__ == "__main__":
     kit.run_command(main)

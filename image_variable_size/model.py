@@ -88,7 +88,7 @@ class MaskedConvNet(nn.Module):
         """Logits [B, classes], for `images` [B, C, H, W] and their real `sizes` [B, 2]."""
         if sizes is None:  # nothing is padded
             sizes = torch.tensor(images.shape[2:]).expand(len(images), 2)
-        sizes = sizes.to(images.device)
+        sizes = torch.as_tensor(sizes, device=images.device)
         mask = pixel_mask(sizes, images)
         x = images.masked_fill(~mask, 0)  # whatever the padding held
         means = x.sum((2, 3)) / sizes.prod(1, keepdim=True)  # [B, C], over the real area
@@ -104,8 +104,3 @@ class MaskedConvNet(nn.Module):
         grid = average_to_grid(x, sizes, GRID)
         layout = self.layout(grid).flatten(2).max(2).values  # [B, 128]
         return self.head(torch.cat([brightness, peaks, layout], dim=1))
-
-
-def barrier(mask: Tensor, like: Tensor) -> Tensor:
-    """The mask in the form that is added, as to attention scores: -inf on padding, else 0."""
-    return torch.where(mask, 0.0, -torch.inf).to(like.dtype)

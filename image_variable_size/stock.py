@@ -9,13 +9,7 @@ from torch import Tensor, nn
 from collatekit import Padded, UnsupportedOperation, masked
 from examplekit.errors import UserError
 
-from .model import MaskedConvNet
-
 _TRANSFORMERS = ("vit", "swin", "maxvit")
-
-
-def make_model(name: str | None, channels: int, classes: int) -> nn.Module:
-    return MaskedConvNet(channels, classes) if name is None else StockNet(name, channels, classes)
 
 
 class StockNet(nn.Module):
@@ -43,11 +37,15 @@ class StockNet(nn.Module):
             first.reset_parameters()
         self.name, self.net = name, masked(net)
 
+    def compile_masked(self) -> None:
+        """Compile the net together with its masks, once for each padded shape."""
+        self.net = masked(self.net, compile=True)
+
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
         if sizes is None:
             sizes = torch.tensor(images.shape[2:]).expand(len(images), 2)
         try:
-            return self.net(Padded(images, sizes.cpu(), dims=(-2, -1)))
+            return self.net(Padded(images, torch.as_tensor(sizes, device="cpu"), dims=(-2, -1)))
         except UnsupportedOperation as error:
             reason = str(error).splitlines()[0]
             raise UserError(

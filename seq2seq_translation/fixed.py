@@ -1,74 +1,76 @@
-"""Train the translator on padded batches of sentences of similar length."""
+"""Train the translator of model.py on padded batches of sentences of similar length.
+
+python -m seq2seq_translation.fixed                        # on synthetic pairs
+python -m seq2seq_translation.fixed --data hinglish-top    # downloads a public data set
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 import examplekit as kit
+from collatekit import BucketBatchSampler
+from seq2seq_translation import strategies
 from seq2seq_translation.collate import Collater
-from seq2seq_translation.data import DataArgs, Pair, TranslationDataset, load_splits
+from seq2seq_translation.data import TranslationDataset, load_splits
 from seq2seq_translation.evaluation import evaluate, evaluate_finally
 from seq2seq_translation.model import PAD, Translator, token_losses
 
-# What is imported and not used is here for programs and pickles that name it by this module.
-from seq2seq_translation.strategies import (
-    COLLATE,
-    in_parts,
-    parts_of,
-    squeeze_and_pad,  # noqa: F401 (pickled collates name it here)
-    to_inputs,
-    view,
-)
-
-
-def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
-    for _ in training.epochs():  # those that are left, after --resume
-        for batch in training.batches(train):  # on the device, with the gradients cleared
-            total, count = torch.zeros((), device=training.device), 0
-            for part in parts_of(batch):  # the whole batch, unless --strategy is micro-batch
-                with training.autocast():  # with --amp
-                    summed, targets = loss(training.model, part)  # over the real target tokens
-                summed.backward()
-                total, count = total + summed.detach(), count + targets  # .item() would wait
-                training.count_padding(view(part))
-            training.step(total, count)  # divides by the count, clips, and updates
-        training.end_epoch(evaluate(training.average, validation))  # saves and logs
-
-
-def loss(model: Translator, batch: dict[str, Any]) -> tuple[Tensor, int]:
-    source, source_lengths, target, target_lengths = to_inputs(batch)
-    probabilities = model(source, source_lengths, target[:-1])  # each step predicts the next
-    per_token = token_losses(probabilities, target[1:], target_lengths - 1)
-    return per_token.sum(), len(per_token)
-
 
 @dataclass
-class Args(DataArgs):
+class Args(strategies.StrategyArgs):
     """Train an English→Hinglish LSTM. `--data hinglish-top` downloads a public data set."""
 
     example = "seq2seq_translation"
 
     lr: float = 3e-3
     """Learning rate."""
-    strategy: Literal["pad", "micro-batch"] = "pad"
-    """Batches of similar length, or random ones that each run in parts of similar length."""
-    part_budget: int | None = None
-    """Padded positions in a micro-batch. Default: the real ones of an average batch."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        kit.require_at_least(self, part_budget=1)
-        self.require_default_strategy_for_plain(self.strategy, "pad")
-        if self.strategy == "micro-batch":
-            if self.budget:
-                raise kit.UserError("--strategy micro-batch takes --batch-size and --part-budget.")
-            self.no_bucket = True
-        elif self.part_budget:
-            raise kit.UserError("--part-budget needs --strategy micro-batch.")
+
+def make_loader(dataset: TranslationDataset, args: Args, training: bool = False) -> DataLoader[Any]:
+    if strategies.is_asked_for(args):
+        return strategies.make_loader(dataset, args, training)
+    rank, world_size = kit.rank_and_world_size(training)  # 0 and 1, unless under torchrun
+    sampler = BucketBatchSampler(
+        dataset.sizes,  # pairs of similar lengths share a batch, so that little is padded
+        batch_size=args.batch_size,
+        budget=kit.budget(args, dataset.sizes, cost=sum),  # the most tokens in a batch, or None
+        cost=sum,  # a pair costs its source's tokens plus its target's
+        shuffle=training,
+        seed=args.seed,
+        rank=rank,
+        world_size=world_size,
+    )
+    return DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        collate_fn=Collater(pad_index=PAD),
+        num_workers=args.num_workers,
+        pin_memory=args.pin_memory,
+    )
+
+
+def loss(model: Translator, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+    """The loss summed over the real target tokens, and their number."""
+    target = batch["output"]  # [T, B]. Each step reads one token, and predicts the next.
+    probabilities = model(batch["input"], batch["input_lengths"], target[:-1])
+    per_token = token_losses(probabilities, target[1:], batch["output_lengths"] - 1)
+    return per_token.sum(), len(per_token)
+
+
+def fit(training: kit.Training, train: DataLoader[Any], validation: DataLoader[Any]) -> None:
+    for _ in training.epochs():  # those that are left, after --resume
+        for batch in training.batches(train):  # on the device, with the gradients cleared
+            with training.autocast():  # with --amp
+                total, count = loss(training.model, batch)
+            total.backward()
+            training.step(total, count)  # divides by the count, clips, and calls optimizer.step()
+            training.count_padding(strategies.view(batch))
+        training.end_epoch(evaluate(training.average, validation))  # saves and logs
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -77,29 +79,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     splits, vocabulary = load_splits(args)
     words = vocabulary.words
     print(f"read {args.data or 'synthetic pairs'}: {len(words):,} words in the vocabulary")
+    train = make_loader(
+        TranslationDataset.from_pairs(splits.train, vocabulary), args, training=True
+    )
+    validation = make_loader(TranslationDataset.from_pairs(splits.validation, vocabulary), args)
+    test = make_loader(TranslationDataset.from_pairs(splits.test, vocabulary), args)
 
-    def loader(pairs: list[Pair], training: bool = False) -> DataLoader[Any]:
-        dataset = TranslationDataset.from_pairs(pairs, vocabulary)
-        collate: Any = COLLATE if args.collatekit else Collater(pad_index=PAD)
-        if training and args.strategy == "micro-batch":
-            collate = in_parts(collate, dataset.sizes, args.batch_size, args.part_budget)
-        return DataLoader(
-            dataset,
-            batch_sampler=kit.batch_sampler(args, dataset.sizes, training, cost=sum),  # by length
-            collate_fn=collate,
-            num_workers=args.num_workers,
-            pin_memory=run.pin_memory,
-        )
-
-    train, validation = loader(splits.train, training=True), loader(splits.validation)
     model = Translator(len(vocabulary), vocabulary.first_word)
-    training = run.start(model, splits, setup={"words": words})
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=0.1, fused=True)
+    training = run.start(model, splits, {"words": words}, optimizer)  # predict.py needs the words
     fit(training, train, validation)
 
-    scores, overlap = evaluate_finally(training.best_model(), loader(splits.test), splits)
-    run.show_batch(view(parts_of(kit.ordinary_batch(train))[0]))
+    scores, overlap = evaluate_finally(training.best_model(), test, splits)
+    run.show_batch(strategies.view(kit.ordinary_batch(train)))
     run.finish(scores, baseline="copy the source", overlap=overlap)
 
+
+squeeze_and_pad = strategies.squeeze_and_pad  # stored collates name it in this file
 
 if __name__ == "__main__":
     kit.run_command(main)

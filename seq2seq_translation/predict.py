@@ -1,4 +1,7 @@
-"""Translate sentences with a saved run."""
+"""Translate sentences with a saved run.
+
+python -m seq2seq_translation.predict --run runs/mine "set an alarm for noon"
+"""
 
 import os
 import sys
@@ -10,10 +13,9 @@ from pathlib import Path
 
 import tyro
 
-# What is imported and not used is here for programs that name it by this module.
-from collatekit import predict
+import collatekit
 from examplekit.args import PredictArgs, parse_prediction, require_at_least
-from examplekit.errors import UserError, note, printable, run_command
+from examplekit.errors import UserError, note, printable, require_list, run_command
 from examplekit.run_folder import load_trained
 from examplekit.text import decode_text
 from seq2seq_translation.collate import Collater
@@ -24,6 +26,34 @@ from seq2seq_translation.evaluation import translated_ids
 from seq2seq_translation.model import PAD, Translator
 
 WIDEST_COLUMN = 60  # so that one long sentence doesn't push all translations off the screen
+
+
+class TrainedRun:
+    """The best epoch of the run in `folder`: its `model` and its `vocabulary`."""
+
+    def __init__(self, folder: str | Path) -> None:
+        setup, weights = load_trained(Path(folder), "seq2seq_translation")
+        self.vocabulary = Vocabulary(setup["words"])
+        self.model = Translator(len(self.vocabulary), FIRST_WORD)
+        self.model.load_state_dict(weights)
+        # In float64, so that rounding, which does vary with the batch, can't tip a close call.
+        self.model.double().eval()
+
+    def predict(self, sentences: Sequence[str], batch_size: int = 32, beam: int = 1) -> list[str]:
+        """The translation of each sentence. A blank one stays blank. A `beam` of 1 is greedy."""
+        require_list(sentences)
+        pairs = [(sentence, "") for sentence in sentences if sentence.strip()]
+        dataset = TranslationDataset.from_pairs(pairs, self.vocabulary)
+        ids = collatekit.predict(
+            self.model,
+            dataset,
+            Collater(pad_index=PAD),
+            sizes=dataset.sizes,
+            batch_size=batch_size,
+            forward=partial(translated_ids, beam=beam),
+        )
+        translations = map(self.vocabulary.decode, ids, dataset.frame["English"])
+        return [next(translations) if sentence.strip() else "" for sentence in sentences]
 
 
 @dataclass
@@ -91,24 +121,9 @@ def side_by_side(sentences: list[str], translations: list[str]) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_prediction(Args, argv)
-    setup, weights = load_trained(args.run, "seq2seq_translation")
-    vocabulary = Vocabulary(setup["words"])
-    model = Translator(len(vocabulary), FIRST_WORD)
-    model.load_state_dict(weights)
-
+    run = TrainedRun(args.run)
     sentences = read_sentences(args)
-    pairs = [(sentence, "") for sentence in sentences if sentence.strip()]
-    dataset = TranslationDataset.from_pairs(pairs, vocabulary)
-    ids = predict(
-        model.double(),  # so that rounding, which does vary with the batch, can't tip a close call
-        dataset,
-        Collater(pad_index=PAD),
-        sizes=dataset.sizes,
-        batch_size=args.batch_size,
-        forward=partial(translated_ids, beam=args.beam),
-    )
-    translations = map(vocabulary.decode, ids, dataset.frame["English"])
-    lines = [next(translations) if sentence.strip() else "" for sentence in sentences]
+    lines = run.predict(sentences, args.batch_size, args.beam)
     for line in side_by_side(sentences, lines) if args.pretty else lines:
         print(printable(line))
 

@@ -1,32 +1,21 @@
-"""The other ways to batch, made with `collatekit`, and one form of them all for the model."""
+"""The other ways to batch, and their flags. Each makes batches that name the model's arguments."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Sampler
 
+import examplekit as kit
 from collatekit import Collate, Pack, Packed, Pad, Padded, Stack
-from examplekit import ranks
-from examplekit.args import TrainArgs
-from examplekit.batching import batch_sampler, share_out, too_few_for_ranks
 from examplekit.loop import View
-from sparse_tuples.same_size import SameSizeBatchSampler
 
-
-def make_sampler(
-    strategy: str, args: TrainArgs, sizes: Sequence[int], training: bool
-) -> Iterable[list[int]]:
-    """Batches of equal size where the strategy needs that, and else of similar size."""
-    if strategy != "same-size":
-        return batch_sampler(args, sizes, training)
-    settings = sizes, args.batch_size, args.budget, args.seed
-    if not training:
-        return share_out(SameSizeBatchSampler(*settings))
-    try:
-        return SameSizeBatchSampler(*settings, rank=ranks.rank(), world_size=ranks.count())
-    except ValueError:
-        raise too_few_for_ranks(len(sizes)) from None
+from .collate import collate
+from .data import DataArgs, SparseDataset
+from .same_size import SameSizeBatchSampler
 
 
 def make_collate(strategy: str) -> Collate:
@@ -36,24 +25,55 @@ def make_collate(strategy: str) -> Collate:
     return Collate({"0.2": rule(dtype=torch.int64), "0.4": rule(dtype=torch.float32), **floats})
 
 
-def to_inputs(batch: Any) -> tuple[dict[str, Tensor], Tensor]:
-    """The model's arguments, and the target."""
-    if isinstance(batch, dict):  # from collate.py
-        return {name: batch[name] for name in batch if name != "target"}, batch["target"]
-    (count, span, ids, entropy, weights), target = batch
-    if isinstance(ids, Packed):
-        inputs = {"ids": ids.values, "weights": weights.values, "offsets": ids.offsets}
-    elif isinstance(ids, Padded):
-        inputs = {"ids": ids.data, "weights": weights.data, "mask": ids.mask}
+def collate_as(strategy: str, records: Sequence[Any]) -> dict[str, Tensor]:
+    """With collatekit. For "pack", this is the batch that collate.py makes."""
+    (count, span, ids, entropy, weights), target = make_collate(strategy)(records)
+    batch = {"scalars": torch.stack([count, span, entropy], dim=1), "target": target}
+    if strategy == "pack":
+        return batch | {"ids": ids.values, "weights": weights.values, "offsets": ids.offsets}
+    if strategy == "pad":
+        return batch | {"ids": ids.data, "weights": weights.data, "mask": ids.mask}
+    return batch | {"ids": ids, "weights": weights}  # records of the same size need neither
+
+
+@dataclass
+class StrategyArgs(DataArgs):
+    strategy: Literal["pack", "same-size", "pad"] = "pack"
+    """Join the ids end to end, batch records of equal size, or pad with a mask."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_bucket and self.strategy == "same-size":
+            raise kit.UserError("--strategy same-size groups by size, so drop --no-bucket.")
+
+
+def is_asked_for(args: StrategyArgs) -> bool:
+    """Whether the flags ask for other batches than those that fixed.py makes."""
+    return args.strategy != "pack" or args.no_bucket or args.collatekit
+
+
+def make_loader(dataset: SparseDataset, args: StrategyArgs, training: bool) -> DataLoader[Any]:
+    sampler: Sampler[list[int]]
+    if args.strategy == "same-size":
+        rank, world_size = kit.rank_and_world_size(training)
+        sampler = SameSizeBatchSampler(
+            dataset.sizes, args.batch_size, args.budget, args.seed, rank, world_size
+        )
     else:
-        inputs = {"ids": ids, "weights": weights}
-    return inputs | {"scalars": torch.stack([count, span, entropy], dim=1)}, target
+        sampler = kit.batch_sampler(args, dataset.sizes, training)
+    is_plain = args.strategy == "pack" and not args.collatekit
+    return DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        collate_fn=collate if is_plain else partial(collate_as, args.strategy),
+        num_workers=args.num_workers,
+        pin_memory=args.pin_memory,
+    )
 
 
-def view(batch: Any) -> View:
-    """For the share of padding, and for batch.png."""
-    inputs, _ = to_inputs(batch)
-    if "offsets" in inputs:
-        return {name: Packed(inputs[name], inputs["offsets"]) for name in ("ids", "weights")}
-    real = inputs.get("mask", torch.ones_like(inputs["ids"]))
-    return {name: Padded(inputs[name], real.sum(1, keepdim=True)) for name in ("ids", "weights")}
+def view(batch: dict[str, Tensor]) -> View:
+    """Any strategy's batch, for the share of padding and for batch.png."""
+    if "offsets" in batch:
+        return {name: Packed(batch[name], batch["offsets"]) for name in ("ids", "weights")}
+    real = batch.get("mask", torch.ones_like(batch["ids"]))
+    return {name: Padded(batch[name], real.sum(1, keepdim=True)) for name in ("ids", "weights")}

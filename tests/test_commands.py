@@ -18,7 +18,7 @@ from .helpers import EXAMPLES, ROOT, checkpoint_of, command, flags, losses_of, m
 
 METRICS = dict(zip(EXAMPLES, [{"accuracy"}, {"chrf", "bleu"}, {"r2", "mae"}], strict=True))
 SHARED_FLAGS = (
-    "data out epochs batch_size budget lr seed device num_workers strategy no_bucket plain limit "
+    "data out epochs batch_size budget lr seed device num_workers strategy no_bucket limit "
     "collatekit resume overwrite wandb amp"
 )
 
@@ -94,7 +94,7 @@ def test_a_mistake_ends_in_a_short_message(example):
     assert result.stderr == "error: no-such-file doesn't exist. Check the path.\n"
 
 
-@pytest.mark.parametrize("option", [["--plain"], ["--collatekit"], ["--num-workers", 2]])
+@pytest.mark.parametrize("option", [["--collatekit"], ["--num-workers", 2]])
 def test_either_collate_and_workers_give_the_same_losses(
     example, tiny, reference, tmp_path, option
 ):

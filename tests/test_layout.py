@@ -75,6 +75,6 @@ def test_private_torch_apis_stay_in_the_modules_that_list_them():
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_fixed_has_its_loop_in_sight_and_few_imports(example):
-    assert ".backward()" in FILES[f"{example}.fixed"].read_text("utf-8")
-    assert len(imports_of(f"{example}.fixed")) <= 6
+def test_an_examples_folder_shows_the_lesson_and_little_else(example):
+    entries = [path.name for path in (ROOT / example).iterdir() if path.name != "__pycache__"]
+    assert len([name for name in entries if not name.startswith(".")]) <= 13

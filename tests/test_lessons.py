@@ -7,8 +7,15 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from collatekit import BucketBatchSampler
+from examplekit import Training
 
 from .helpers import EXAMPLES, ROOT, flags, metrics_of
 
@@ -72,17 +79,32 @@ def test_minimal_repeats_collate_to_the_letter(example):
     assert first == second
 
 
-def test_a_short_default_run_uses_collate_py_and_beats_its_baseline(example, tmp_path, monkeypatch):
-    fixed, collates = importlib.import_module(f"{example}.fixed"), set()
+def test_a_default_run_is_all_in_fixed_py_and_beats_its_baseline(example, tmp_path, monkeypatch):
+    callers, loaders = defaultdict(set), []
 
-    def watched(training, train, validation, fit=fixed.fit):
-        collates.add(train.collate_fn.__module__)
-        fit(training, train, validation)
+    def watch(owner, name):
+        original = getattr(owner, name)
 
-    monkeypatch.setattr(fixed, "fit", watched)
+        def watched(self, *args, **named):
+            file = Path(inspect.currentframe().f_back.f_code.co_filename)
+            callers[owner].add(f"{file.parent.name}/{file.name}")
+            if owner is Training:
+                loaders.append(args[0])
+            return original(self, *args, **named)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(BucketBatchSampler, "__init__")
+    watch(DataLoader, "__init__")
+    watch(torch.optim.AdamW, "__init__")
+    watch(torch.Tensor, "backward")
+    watch(Training, "batches")
     options, margin = SHORT_RUNS[example]
-    fixed.main(flags(*options, "--out", tmp_path))
+    importlib.import_module(f"{example}.fixed").main(flags(*options, "--out", tmp_path))
+
+    assert f"{example}/fixed.py" in callers.pop(DataLoader)  # an evaluation makes its own too
+    assert list(callers.values()) == [{f"{example}/fixed.py"}] * 4
+    assert {loader.collate_fn.__module__ for loader in loaders} == {f"{example}.collate"}
     metrics = metrics_of(tmp_path)
     name = next(iter(metrics["test"]))
     assert metrics["test"][name] > max(metrics["baseline"][name], 0) + margin
-    assert collates == {f"{example}.collate"}

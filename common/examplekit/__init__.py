@@ -4,20 +4,23 @@ It serves an example's loop, and `loop.py` shows how. These are the names that a
 """
 
 from .args import parse_training, require_at_least
-from .batching import batch_sampler, ordinary_batch, predict
+from .batching import batch_sampler, budget, ordinary_batch, predict, rank_and_world_size
 from .errors import UserError, note, run_command
-from .loop import Training
+from .loop import Parts, Training
 from .run import Run
 
 __all__ = [
+    "Parts",
     "Run",
     "Training",
     "UserError",
     "batch_sampler",
+    "budget",
     "note",
     "ordinary_batch",
     "parse_training",
     "predict",
+    "rank_and_world_size",
     "require_at_least",
     "run_command",
 ]

@@ -45,8 +45,6 @@ class TrainArgs:
     """DataLoader worker processes."""
     no_bucket: bool = False
     """Batch at random instead of by size."""
-    plain: bool = False
-    """Insist on this example's collate.py, which the default --strategy uses anyway."""
     collatekit: bool = field(default=False, kw_only=True)
     """Collate with collatekit instead of collate.py. The losses are the same."""
     limit: int | None = None
@@ -68,7 +66,6 @@ class TrainArgs:
             ("batch_size", "budget"),
             ("no_bucket", "budget"),
             ("resume", "overwrite"),
-            ("plain", "collatekit"),
         ]:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"{flag(first)} and {flag(second)} exclude each other. Drop one.")
@@ -77,9 +74,12 @@ class TrainArgs:
         if self.budget is None and self.batch_size is None:
             self.batch_size = 32
 
-    def require_default_strategy_for_plain(self, strategy: str, default: str) -> None:
-        if self.plain and strategy != default:
-            raise UserError(f"--plain uses collate.py, which is --strategy {default}. Drop one.")
+    @property
+    def pin_memory(self) -> bool:
+        """Whether the loaders should pin their batches, which speeds up the copy to CUDA."""
+        return self.device.startswith("cuda") or (
+            self.device == "auto" and torch.cuda.is_available()
+        )
 
     def saved(self) -> dict[str, Any]:
         """The flags that describe the run itself, rather than this start of it."""
@@ -138,7 +138,6 @@ def parse_training(cls: type[Train], argv: Sequence[str] | None) -> Train:
     # As a default, a switch that is on would turn into its opposite, as --no-no-bucket.
     switches: dict[str, Any] = {name: True for name, value in saved.items() if value is True}
     args = parse(cls, argv, default=cls(**{k: v for k, v in saved.items() if k not in switches}))
-    switches.pop("plain", None)  # it only insists, and changes nothing
     return dataclasses.replace(args, **switches)
 
 

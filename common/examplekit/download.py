@@ -3,13 +3,11 @@
 import hashlib
 import http.client
 import os
-import urllib.request
 from pathlib import Path
 
-from tqdm import tqdm
+import torch
 
 from .errors import UserError
-from .files import write_atomically
 
 
 def cache_folder() -> Path:
@@ -20,22 +18,15 @@ def cache_folder() -> Path:
 def download(url: str, target: Path, sha256: str) -> None:
     if target.is_file() and hashlib.sha256(target.read_bytes()).hexdigest() == sha256:
         return
-    content = bytearray()
+    target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            size = response.length
-            with tqdm(desc=target.name, total=size, unit="B", unit_scale=True) as bar:
-                while chunk := response.read(2**16):
-                    content += chunk
-                    bar.update(len(chunk))
+        torch.hub.download_url_to_file(url, str(target), hash_prefix=sha256)
     except (OSError, http.client.HTTPException) as error:
         raise UserError(
             f"Couldn't download {url}: {error}. Try again, or save that file as {target}."
         ) from None
-    if hashlib.sha256(content).hexdigest() != sha256:
+    except RuntimeError:  # torch's error for another checksum
         raise UserError(
             f"{url} doesn't have the expected checksum, so it wasn't kept. The download may have "
             "been cut short, or a proxy may have answered instead. Try again."
-        )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, bytes(content))
+        ) from None

@@ -34,6 +34,12 @@ def shorten(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def require_list(inputs: object) -> None:
+    """One sentence or path in place of a list would be read letter by letter."""
+    if isinstance(inputs, str | os.PathLike):
+        raise UserError(f"predict takes a list. Write [{shorten(inputs)}].")
+
+
 def report_skipped(problems: list[str], what: str) -> None:
     """Name everything that a reader left out, and count it."""
     for problem in problems:

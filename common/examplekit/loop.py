@@ -31,28 +31,17 @@ from . import ranks
 from .errors import UserError
 
 Metrics = dict[str, float]
-View = dict[str, Padded | Packed | list[Tensor]]
+View = dict[str, Padded | Packed | list[Tensor]]  # the variable-size fields of a batch, by name
 
 WARMUP_STEPS = 100
-WEIGHT_DECAY = 0.1
 STEPS_PER_LOG = 20  # on an accelerator, where reading a loss waits for all the work before it
 
 
-@dataclass
-class Task:
-    """A model and its functions, for a program that leaves the loop to `Run.train`."""
+class Parts(list[Any]):
+    """A batch that runs part by part, and whose gradients are added up for one update.
 
-    model: nn.Module
-    train: DataLoader[Any]
-    validation: DataLoader[Any]
-    # The loss summed over a batch's real targets, and their number.
-    loss: Callable[[Any, Any], tuple[Tensor, int]]
-    # The first metric picks the best epoch, and higher is better.
-    evaluate: Callable[[Any, DataLoader[Any]], Metrics]
-    # A batch's variable-size fields, for the share of padding and for batch.png.
-    view: Callable[[Any], View]
-    # What `loss` is called on, if not the whole batch. The pieces' gradients are added up.
-    pieces: Callable[[Any], list[Any]] = lambda batch: [batch]
+    `Training.batches` yields each part as a batch, and `Training.step` updates after the last.
+    """
 
 
 @dataclass
@@ -74,14 +63,14 @@ class Training:
     def __init__(
         self,
         model: nn.Module,
+        optimizer: torch.optim.Optimizer,
         epochs: int,
-        lr: float,
         seed: int,
         device: torch.device,
         label: str = "epoch",
         amp: bool = False,
     ) -> None:
-        self.last_epoch, self.lr, self.seed, self.device = epochs, lr, seed, device
+        self.last_epoch, self.seed, self.device = epochs, seed, device
         self.label, self.amp = label, amp
         self.steps_per_log = 1 if device.type == "cpu" else STEPS_PER_LOG
         if device.type != "cpu":
@@ -92,14 +81,12 @@ class Training:
         self.average: Any = copy.deepcopy(model).to(device).eval().requires_grad_(False)
         self.model: Any = model.to(device)
         ranks.copy_from_first([*_tensors(self.model), *_tensors(self.average)])
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(),
-            lr,
-            weight_decay=WEIGHT_DECAY,
-            fused=device.type in ("cpu", "cuda"),
-        )
+        self.optimizer = optimizer
+        self._full_rates = [group["lr"] for group in optimizer.param_groups]  # after the warm-up
         self.progress = Progress()
         self._weight = 1.0  # of the current batch
+        self._parts_left = 0  # of the current batch, after the part that is running
+        self._sums: list[Tensor] = []  # the loss and the count of each part that has run
         # `Run` logs and saves through these.
         self.after_step: Callable[[int, float], None] = lambda step, loss: None
         self.after_epoch: Callable[[], None] = lambda: None
@@ -134,8 +121,12 @@ class Training:
         for batch, weight in zip(loader, weights, strict=True):
             self._weight = weight
             self.optimizer.zero_grad()
-            # On CUDA only: Apple's GPUs may read the batch after it has been freed.
-            yield to_device(batch, self.device, non_blocking=self.device.type == "cuda")
+            self._sums.clear()
+            parts = batch if isinstance(batch, Parts) else [batch]
+            for done, part in enumerate(parts, 1):
+                self._parts_left = len(parts) - done
+                # On CUDA only: Apple's GPUs may read the batch after it has been freed.
+                yield to_device(part, self.device, non_blocking=self.device.type == "cuda")
             self._bar.update()
         self._log()
         self.progress.seconds += time.perf_counter() - started
@@ -165,7 +156,11 @@ class Training:
     def step(self, total: Tensor | float, count: int) -> None:
         """Update the weights, after `backward()` on a loss `total` summed over `count` targets."""
         own = torch.as_tensor(total, dtype=torch.float32, device=self.device).detach()
-        loss, terms = ranks.add_up(torch.stack([own, torch.full_like(own, count)]))
+        self._sums.append(torch.stack([own, torch.full_like(own, count)]))
+        if self._parts_left:
+            return
+        loss, terms = ranks.add_up(torch.stack(self._sums).sum(0))
+        self._sums.clear()
         ranks.add_up_gradients(self.model)
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         for gradient in gradients:
@@ -178,12 +173,21 @@ class Training:
         if len(self._unlogged) >= self.steps_per_log:
             self._log()
 
-        self.optimizer.param_groups[0]["lr"] = self.lr * min(1, self.progress.steps / WARMUP_STEPS)
+        self._warm_up()
         self.optimizer.step()
         share = 9 / (self.progress.steps + 8)  # an average over roughly the last tenth of the steps
         for average, current in zip(_tensors(self.average), _tensors(self.model), strict=True):
             if average.is_floating_point():
                 average.lerp_(current.detach(), share)
+
+    def _warm_up(self) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self._full_rates, strict=True):
+            if "initial_lr" in group:  # which every scheduler of torch's adds
+                raise UserError(
+                    "training.step sets the learning rate, so your scheduler would have no effect. "
+                    "Drop the scheduler, or call optimizer.step() in a loop of your own."
+                )
+            group["lr"] = rate * min(1, self.progress.steps / WARMUP_STEPS)
 
     def _log(self) -> None:
         """Read, check and report the losses of the steps since the last time."""
@@ -247,7 +251,8 @@ class Training:
                 raise UserError(
                     f"The {what} is {value} in epoch {epoch}, so the run was stopped, and the last "
                     "checkpoint is kept. A value that isn't finite usually means that "
-                    f"--lr {self.lr:g} is too high, or that the data holds extreme values."
+                    f"--lr {max(self._full_rates):g} is too high, or that the data holds extreme "
+                    "values."
                 )
 
 

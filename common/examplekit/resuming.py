@@ -12,7 +12,7 @@ from .older_runs import is_older_run, reading_as
 from .run_folder import CHECKPOINT, FORMAT_VERSION, load_checkpoint
 from .splits import Sample, Splits, complete
 
-_MAY_CHANGE = ("epochs", "data", "encoding", "plain")  # the data is compared by its content
+_MAY_CHANGE = ("epochs", "data", "encoding")  # the data is compared by its content
 
 
 def saved_run(args: TrainArgs) -> dict[str, Any] | None:

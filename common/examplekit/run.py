@@ -6,18 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.optim import AdamW, Optimizer
 
 from . import plots, ranks, run_folder
 from .args import TrainArgs, choose_device
-from .batching import ordinary_batch
 from .errors import UserError, note
 from .files import lock, write_atomically
-from .loop import Metrics, Task, Training, View, seed_torch
+from .loop import Metrics, Training, View, seed_torch
 from .resuming import check_resumable, saved_run
-from .splits import Sample, Splits
+from .splits import Splits
 from .tracking import Tracker
 
 
@@ -30,21 +28,26 @@ class Run:
         self.epochs = args.epochs or default_epochs
         self.device = ranks.join(choose_device(args.device))
         self.writes = ranks.rank() == 0
-        self.pin_memory = self.device.type == "cuda"
         self._picture: View | None = None
         self._unlock: Callable[[], None] = lambda: None
         seed_torch(args.seed)
 
-    def keep_splits(self, splits: Splits[Sample]) -> Splits[Sample]:
-        """With --resume, the saved run's splits, even if a damaged test sample has been removed."""
-        saved = saved_run(self.args)
-        return splits.as_before(saved["data"]) if saved and saved["version"] > 1 else splits
+    def start(
+        self,
+        model: nn.Module,
+        splits: Splits[Any],
+        setup: dict[str, Any],
+        optimizer: Optimizer | None = None,
+    ) -> Training:
+        """Start or resume a training that is saved after each epoch.
 
-    def start(self, model: nn.Module, splits: Splits[Any], setup: dict[str, Any]) -> Training:
-        """Start or resume a training that is saved after each epoch. `setup` is for `predict`."""
+        `setup` is saved with it, and tells `predict` how to build the model. The default
+        `optimizer` is AdamW.
+        """
         args = self.args
+        optimizer = optimizer or AdamW(model.parameters(), args.lr, weight_decay=0.1, fused=True)
         self.counts = splits.counts()
-        self.training = training = self.start_aside("epoch", model)
+        self.training = training = self.start_aside("epoch", model, optimizer)
         header: dict[str, Any] = {
             "example": args.example,
             "first_version": run_folder.FORMAT_VERSION,
@@ -75,13 +78,10 @@ class Run:
         training.after_step, training.after_epoch = self.tracker.log_loss, save_and_log
         return training
 
-    def start_aside(self, label: str, model: nn.Module) -> Training:
+    def start_aside(self, label: str, model: nn.Module, optimizer: Optimizer) -> Training:
         """A training with the run's settings that isn't saved, such as a baseline's."""
         args = self.args
-        return Training(model, self.epochs, args.lr, args.seed, self.device, label, args.amp)
-
-    def best_model(self) -> Any:
-        return self.training.best_model()
+        return Training(model, optimizer, self.epochs, args.seed, self.device, label, args.amp)
 
     def show_batch(self, view: View) -> None:
         """What `finish` draws as batch.png."""
@@ -120,22 +120,6 @@ class Run:
         print(f"{'share of padding':{width}} {padding:9.1%}")
         print(f"\nEpoch {progress.best_epoch} was the best on validation. Saved in {folder}")
 
-    def train(self, task: Task, splits: Splits[Any], setup: dict[str, Any]) -> None:
-        """`start` and the whole loop, for a program that has none of its own."""
-        self._task = task
-        _fit(self.start(task.model, splits, setup), task)
-        self.show_batch(task.view(ordinary_batch(task.train)))
-
-    def train_aside(self, label: str, task: Task, test: DataLoader[Any]) -> Metrics:
-        training = self.start_aside(label, task.model)
-        _fit(training, task)
-        with torch.no_grad():
-            return task.evaluate(training.best_model(), test)
-
-    def test(self, loader: DataLoader[Any]) -> Metrics:
-        with torch.no_grad():
-            return self._task.evaluate(self.best_model(), loader)
-
     def _open_folder(self, header: dict[str, Any], splits: Splits[Any]) -> None:
         """Make the run's folder or resume from it, and see that all ranks start out alike."""
         args = self.args
@@ -144,7 +128,7 @@ class Run:
             raise UserError(
                 "The processes read different data. Give every machine the same --data."
             )
-        made = run_folder.create_folder(args.out, args.example, False) if self.writes else Path()
+        made = run_folder.create_folder(args.out, args.example) if self.writes else Path()
         self.folder = ranks.gather(made)[0]
         if self.writes:
             if not (release := lock(self.folder / ".lock")):
@@ -182,18 +166,3 @@ class Run:
             for name in outdated:
                 (self.folder / name).unlink(missing_ok=True)
             run_folder.write_history(self.folder, self.training.progress.history)
-
-
-def _fit(training: Training, task: Task) -> None:
-    for _ in training.epochs():
-        for batch in training.batches(task.train):
-            total, count = torch.zeros((), device=training.device), 0
-            for piece in task.pieces(batch):
-                with training.autocast():
-                    loss, targets = task.loss(task.model, piece)
-                loss.backward()
-                total, count = total + loss.detach(), count + targets
-            training.step(total, count)
-            training.count_padding(task.view(batch))
-        with torch.no_grad():
-            training.end_epoch(task.evaluate(training.average, task.validation))

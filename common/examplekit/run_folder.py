@@ -39,11 +39,9 @@ def check_folder(out: Path | None, resume: bool, overwrite: bool) -> None:
         )
 
 
-def create_folder(out: Path | None, example: str, overwrite: bool) -> Path:
+def create_folder(out: Path | None, example: str) -> Path:
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-        for name in reversed(RUN_FILES) if overwrite else ():  # the user's own files stay
-            (out / name).unlink(missing_ok=True)
         return out
     stem = f"{example}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
@@ -90,6 +88,7 @@ def load_checkpoint(folder: Path, example: str) -> dict[str, Any]:
     if content["example"] != example:
         other = content["example"]
         raise UserError(f"{folder} is a run of {other}. Use that example's commands.")
+    content["args"].pop("plain", None)  # a flag in older runs, which changed no result
     return {"first_version": version} | content
 
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 from collatekit import BucketBatchSampler, Pad, Padded
 from examplekit import loop
 from examplekit.errors import UserError
-from examplekit.loop import Training
+from examplekit.loop import Parts, Training
 
 LENGTHS = [1, 3, 2, 2]
 
@@ -19,11 +19,17 @@ def whole(batch):
     return [batch.to_packed().values]
 
 
+def make_training(epochs, lr, device):
+    model = nn.Linear(1, 1, bias=False).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr)
+    return Training(model, optimizer, epochs, 0, torch.device(device))
+
+
 def make(epochs=1, batch_size=4, device="cpu"):
     torch.manual_seed(0)
     samples = [torch.rand(n, 1) / 4 for n in LENGTHS]
     sampler = BucketBatchSampler(LENGTHS, batch_size=batch_size)
-    training = Training(nn.Linear(1, 1, bias=False), epochs, 1.0, 0, torch.device(device))
+    training = make_training(epochs, 1.0, device)
     return training, DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
 
 
@@ -48,6 +54,36 @@ def test_the_loss_is_the_mean_over_real_targets_however_the_batch_is_cut(pieces)
     assert training.progress.history[0]["train_loss"] == pytest.approx(expected.item())
     torch.testing.assert_close(training.model.weight.grad, gradient)
     assert (training.progress.real_positions, training.progress.all_positions) == (8, 12)
+
+
+def test_a_batch_in_parts_makes_one_update_with_the_whole_batchs_gradient():
+    (whole_batch, loader), (in_parts, other) = make(), make()
+    other.collate_fn = lambda samples: Parts([Pad()(samples[:1]), Pad()(samples[1:])])
+    for training, batches in ((whole_batch, loader), (in_parts, other)):
+        for _ in training.epochs():
+            one_pass(training, batches)
+            training.end_epoch({"score": 0.0})
+    assert (in_parts.progress.steps, in_parts.progress.samples) == (1, 4)
+    torch.testing.assert_close(in_parts.model.weight.grad, whole_batch.model.weight.grad)
+    torch.testing.assert_close(in_parts.progress.history, whole_batch.progress.history)
+
+
+def test_each_group_of_the_optimizer_warms_up_to_its_own_rate():
+    model, (_, loader) = nn.Linear(1, 1), make()
+    groups = [{"params": [model.weight], "lr": 1.0}, {"params": [model.bias], "lr": 3.0}]
+    training = Training(model, torch.optim.SGD(groups), 2, 0, torch.device("cpu"))
+    for _ in training.epochs():
+        one_pass(training, loader)
+        training.end_epoch({"score": 0.0})
+    assert [group["lr"] for group in groups] == pytest.approx([0.02, 0.06])
+
+
+def test_a_scheduler_that_would_have_no_effect_is_refused():
+    training, loader = make()
+    torch.optim.lr_scheduler.StepLR(training.optimizer, 1)
+    for _ in training.epochs():
+        with pytest.raises(UserError, match="scheduler would have no effect"):
+            one_pass(training, loader)
 
 
 def test_the_best_epoch_is_picked_on_validation():
@@ -105,7 +141,7 @@ def test_under_a_budget_every_sample_weighs_the_same():
     samples = [torch.full((n, 1), n / 16) for n in lengths]
     sampler = BucketBatchSampler(lengths, budget=8)
     loader = DataLoader(samples, batch_sampler=sampler, collate_fn=Pad())
-    training = Training(nn.Linear(1, 1, bias=False), 1, 0.0, 0, torch.device("cpu"))
+    training = make_training(1, 0.0, "cpu")
     gradients = []
     for _ in training.epochs():
         for batch in training.batches(loader):

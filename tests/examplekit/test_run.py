@@ -91,7 +91,6 @@ def test_another_seed_gives_another_run(finished, tmp_path):
         (["--overwrite", "--epochs", 0], "--epochs must be at least 1"),
         (["--overwrite", "--lr", "nan"], "--lr must be a positive"),
         (["--overwrite", "--device", "abacus"], "--device abacus"),
-        (["--overwrite", "--plain", "--strategy", "pad"], "--plain uses collate.py"),
     ],
 )
 def test_a_refused_command_leaves_the_run_as_it_was(run, monkeypatch, options, words):
@@ -149,7 +148,7 @@ def test_a_checkpoint_that_cannot_be_used_says_why(run):
         predict.main(command)
 
 
-@pytest.mark.parametrize("switch", ["--plain", "--no-bucket"])
+@pytest.mark.parametrize("switch", ["--amp", "--no-bucket"])
 def test_a_switch_may_be_given_again_or_left_out_on_resuming(tmp_path, switch):
     main(command := flags(*QUICK, switch, "--epochs", 1, "--out", tmp_path))
     main([*command, "--resume", "--epochs", "2"])

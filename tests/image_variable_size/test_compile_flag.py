@@ -38,7 +38,6 @@ def test_a_compiled_run_makes_few_graphs_and_its_checkpoint_predicts(tmp_path, m
     [
         ("", "is for a stock net"),
         ("--model resnet18 --no-bucket", "few shapes"),
-        ("--model resnet18 --plain", "few shapes"),
         ("--model resnet18 --strategy per-sample", "few shapes"),
         ("--model resnet18 --shapes 0", "--shapes"),
     ],

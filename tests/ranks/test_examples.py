@@ -75,17 +75,16 @@ def one_process(folder, way, monkeypatch):
 def test_the_gradient_is_that_of_one_process_on_the_joined_batch(launch, way, monkeypatch):
     folder, seen, _ = launch
     fixed, model, _ = one_process(folder, way, monkeypatch)
-    split = fixed.to_inputs if WAYS[way][0] == "image_variable_size" else lambda batch: [batch]
     runs = [rank[f"{way}, no dropout"] for rank in seen]
     usual = 25 / checkpoint_of(folder / way)["training"]["steps"]  # training samples per step
     for steps in zip(*(run["steps"] for run in runs), strict=True):
         model.load_state_dict(steps[0]["weights"])
-        pieces = [piece for step in steps for piece in split(step["batch"])]
+        pieces = [part for step in steps for part in step["parts"]]
         sums, counts = zip(*(fixed.loss(model, piece) for piece in pieces), strict=True)
         model.zero_grad()
         (sum(sums) / sum(counts)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        samples = sum(len(next(iter(fixed.view(step["batch"]).values()))) for step in steps)
+        samples = sum(len(next(iter(fixed.strategies.view(piece).values()))) for piece in pieces)
         expected = [parameter.grad * samples / usual for parameter in model.parameters()]
         for step in steps:
             torch.testing.assert_close(step["gradients"], expected, atol=1e-6, rtol=1e-4)

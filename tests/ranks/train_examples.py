@@ -17,11 +17,16 @@ batches, save = loop.Training.batches, run_folder.save_checkpoint
 
 
 def recording_batches(training, loader):
-    for batch in batches(training, loader):
+    parts = []
+    for part in batches(training, loader):
         weights = {name: value.clone() for name, value in training.model.state_dict().items()}
-        yield batch
-        gradients = [parameter.grad.clone() for parameter in training.model.parameters()]
-        seen[name]["steps"].append({"weights": weights, "batch": batch, "gradients": gradients})
+        steps = training.progress.steps
+        parts.append(part)
+        yield part
+        if training.progress.steps > steps:
+            gradients = [parameter.grad.clone() for parameter in training.model.parameters()]
+            seen[name]["steps"].append({"weights": weights, "parts": parts, "gradients": gradients})
+            parts = []
 
 
 def recording_save(*arguments):

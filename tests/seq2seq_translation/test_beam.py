@@ -7,11 +7,11 @@ from seq2seq_translation import beam
 from seq2seq_translation.beam import beam_search
 from seq2seq_translation.collate import Collater
 from seq2seq_translation.model import END, START, Translator
-from seq2seq_translation.strategies import to_inputs
 
 
 def inputs(rows, pad_index=17):  # 17 is a real word
-    return to_inputs(Collater(pad_index)([{"input": row, "output": row} for row in rows]))[:2]
+    batch = Collater(pad_index)([{"input": row, "output": row} for row in rows])
+    return batch["input"], batch["input_lengths"]
 
 
 def decisive_model(words=30, end_bias=0.0):

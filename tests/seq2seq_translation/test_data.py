@@ -15,7 +15,7 @@ from seq2seq_translation.data.__main__ import main as show_data
 from seq2seq_translation.data.readers import ReaderArgs, read_pairs
 from seq2seq_translation.data.synthetic import synthetic_splits
 from seq2seq_translation.data.vocab import Vocabulary, tokenise
-from seq2seq_translation.scores import closing_scores, score
+from seq2seq_translation.evaluation import closing_scores, score
 from tests.helpers import checkpoint_of, flags
 
 
