@@ -51,6 +51,12 @@ def tiny(example, tmp_path_factory):
     return flags("--data", data, "--epochs", 3), inputs
 
 
+def slow_but_for_records(test):
+    """For a launch of the real command. The examples share what it tests."""
+    slow = [pytest.param(example, marks=pytest.mark.slow) for example in EXAMPLES[:2]]
+    return pytest.mark.parametrize("example", [*slow, EXAMPLES[2]], indirect=True)(test)
+
+
 def train(example, *options):
     importlib.import_module(f"{example}.fixed").main(flags(*options))
 
@@ -62,6 +68,7 @@ def reference(example, tiny, tmp_path_factory):
     return folder
 
 
+@slow_but_for_records
 def test_broken_shows_every_case_and_exits_zero(example):
     result = command(f"{example}.broken")
     cases = importlib.import_module(f"{example}.broken").CASES
@@ -69,6 +76,7 @@ def test_broken_shows_every_case_and_exits_zero(example):
     assert result.stdout.count("  cause: ") == len(cases) >= 6
 
 
+@slow_but_for_records
 def test_fixed_runs_as_a_script_on_built_in_data(example, tmp_path):
     argv = [sys.executable, ROOT / example / "fixed.py", "--limit", "8", "--epochs", "1"]
     output = subprocess.check_output(argv, cwd=tmp_path, encoding="utf-8")
@@ -83,18 +91,22 @@ def test_fixed_runs_as_a_script_on_built_in_data(example, tmp_path):
         assert len(Image.open(folder / name).getcolors(2**24)) > 10
 
 
+@slow_but_for_records
 def test_predict_prints_a_line_per_input(example, tiny, reference):
     result = command(f"{example}.predict", "--run", reference, "--", *tiny[1])
     assert (result.returncode, len(result.stdout.splitlines())) == (0, 2), result.stderr
 
 
+@slow_but_for_records
 def test_a_mistake_ends_in_a_short_message(example):
     result = command(f"{example}.data", "no-such-file")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr == "error: no-such-file doesn't exist. Check the path.\n"
 
 
-@pytest.mark.parametrize("option", [["--collatekit"], ["--num-workers", 2]])
+@pytest.mark.parametrize(
+    "option", [["--collatekit"], pytest.param(["--num-workers", 2], marks=pytest.mark.slow)]
+)
 def test_either_collate_and_workers_give_the_same_losses(
     example, tiny, reference, tmp_path, option
 ):
@@ -103,12 +115,14 @@ def test_either_collate_and_workers_give_the_same_losses(
     assert metrics_of(tmp_path)["padding_fraction"] == metrics_of(reference)["padding_fraction"]
 
 
+@slow_but_for_records
 def test_mixed_precision_gives_nearly_the_same_losses(example, tiny, reference, tmp_path):
     train(example, *tiny[0], "--batch-size", 4, "--out", tmp_path, "--amp")
     assert losses_of(tmp_path) == pytest.approx(losses_of(reference), rel=0.05)
     assert losses_of(tmp_path) != pytest.approx(losses_of(reference), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["seq2seq_translation"], indirect=True)
 def test_mixed_precision_runs_on_a_cpu_without_bfloat16(example, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
@@ -129,6 +143,7 @@ def test_bucketing_saves_padding_and_a_budget_works(example, tiny, tmp_path):
     assert padding["budget"] < padding["random"]
 
 
+@slow_but_for_records
 def test_a_killed_run_resumes_to_the_weights_of_one_never_stopped(example, tiny, tmp_path):
     killed, straight = tmp_path / "killed", tmp_path / "straight"
     options = [*tiny[0], "--batch-size", "4"]

@@ -20,7 +20,7 @@ from examplekit import Training
 from .helpers import EXAMPLES, ROOT, flags, metrics_of
 
 IMAGES, SENTENCES, RECORDS = EXAMPLES
-pytestmark = pytest.mark.parametrize("example", EXAMPLES)
+each_example = pytest.mark.parametrize("example", EXAMPLES)
 
 # A change to minimal.py's model by which a batch mate gets into a sample's result.
 LEAKS = {
@@ -47,6 +47,7 @@ def imported_by(source):
     return [m for m in modules if m.split(".")[0] not in sys.stdlib_module_names]
 
 
+@each_example
 def test_minimal_learns_and_proves_itself_alone_in_an_empty_folder(example, tmp_path):
     shutil.copy(ROOT / example / "minimal.py", tmp_path)
     output = subprocess.check_output([sys.executable, "minimal.py"], cwd=tmp_path, text=True)
@@ -57,6 +58,7 @@ def test_minimal_learns_and_proves_itself_alone_in_an_empty_folder(example, tmp_
     assert output.endswith("the same result alone and in a batch.\n")
 
 
+@each_example
 def test_minimals_proof_fails_when_the_model_leaks(example):
     source = source_of(example, "minimal.py")
     assert source.count(LEAKS[example][0]) == 1
@@ -65,6 +67,7 @@ def test_minimals_proof_fails_when_the_model_leaks(example):
         exec(leaking, {"__name__": "__main__"})
 
 
+@each_example
 def test_the_files_to_paste_are_short_and_import_only_torch(example):
     for name, allowed in [("minimal.py", {"numpy"}), ("collate.py", set()), ("model.py", set())]:
         source = source_of(example, name)
@@ -72,6 +75,7 @@ def test_the_files_to_paste_are_short_and_import_only_torch(example):
         assert len(source.splitlines()) <= 120
 
 
+@each_example
 def test_minimal_repeats_collate_to_the_letter(example):
     name = "Collater" if example == SENTENCES else "collate"
     modules = [importlib.import_module(f"{example}.{part}") for part in ("minimal", "collate")]
@@ -79,6 +83,9 @@ def test_minimal_repeats_collate_to_the_letter(example):
     assert first == second
 
 
+@pytest.mark.parametrize(
+    "example", [*(pytest.param(e, marks=pytest.mark.slow) for e in (IMAGES, SENTENCES)), RECORDS]
+)
 def test_a_default_run_is_all_in_fixed_py_and_beats_its_baseline(example, tmp_path, monkeypatch):
     callers, loaders = defaultdict(set), []
 

@@ -70,9 +70,8 @@ def run_command(main: Callable[[], object]) -> None:
     except RuntimeError as error:
         if not str(error).startswith("DataLoader worker (pid"):  # torch has no type for this
             raise
-        interrupts.wind_down()
-        _fail(
-            f"{str(error).partition('.')[0]}. That usually means too little memory. Lower "
+        interrupts.exit_at_once(
+            f"error: {str(error).partition('.')[0]}. That usually means too little memory. Lower "
             "--num-workers or --batch-size, and go on with --resume."
         )
     except KeyboardInterrupt:

@@ -1,10 +1,12 @@
-"""Ctrl-C stops a run without a traceback, whatever its DataLoader workers are doing."""
+"""Ctrl-C, or the death of a worker, stops a run without a traceback and without hanging."""
 
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 from types import TracebackType
+from typing import NoReturn
 
 
 def prepare() -> None:
@@ -25,6 +27,18 @@ def prepare() -> None:
 def wind_down() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.unraisablehook = lambda _: None  # a half-built DataLoader iterator fails in its `__del__`
+
+
+def exit_at_once(message: str) -> NoReturn:
+    """After a worker has died. torch reports that from a signal handler, which can leave a lock
+    of the loader held, and the loader's own clean-up would then wait for it forever."""
+    try:
+        sys.stdout.flush()
+        print(message, file=sys.stderr, flush=True)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+    finally:  # each further death raises again
+        os._exit(1)
 
 
 def _prepare_worker() -> None:

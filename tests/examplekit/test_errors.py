@@ -9,15 +9,18 @@ from examplekit.errors import UserError, note, printable, run_command
 WITH_CONTROLS = "a\nb\x1b[2J\x9b\u2028"
 
 KILLED_WORKER = """
-import os, signal
+import os, signal, time
 from torch.utils.data import DataLoader
 from examplekit.errors import run_command
 
 def collate(_):
     os.kill(os.getpid(), signal.SIGKILL)
 
-loader = DataLoader(range(4), collate_fn=collate, num_workers=2, multiprocessing_context="fork")
-run_command(lambda: list(loader))
+def main():
+    stuck = type("Loader", (), dict(__del__=lambda self: time.sleep(99)))()  # as on a held lock
+    list(DataLoader(range(4), collate_fn=collate, num_workers=2, multiprocessing_context="fork"))
+
+run_command(main)
 """
 
 
@@ -42,7 +45,7 @@ def test_notes_and_errors_are_one_line_each(capsys, monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="forks")
 def test_a_worker_that_is_killed_ends_in_one_line():
     argv = [sys.executable, "-W", "ignore", "-c", KILLED_WORKER]
-    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    done = subprocess.run(argv, capture_output=True, text=True, check=False, timeout=90)
     [line] = done.stderr.splitlines()
     assert done.returncode == 1
     assert line.startswith("error: DataLoader worker")

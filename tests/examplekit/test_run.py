@@ -261,6 +261,7 @@ run_command(main)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="forks")
 @pytest.mark.parametrize("where", ["in_a_finalizer", "in_fork_hooks", "in_a_half_built_loader"])
 def test_ctrl_c_is_one_line_wherever_it_lands(where):

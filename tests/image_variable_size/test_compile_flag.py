@@ -15,6 +15,7 @@ class Small(UNet):
         return super().forward(x).mean((2, 3))[:, :2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:masked")  # no quiet fall back to uncompiled
 def test_a_compiled_run_makes_few_graphs_and_its_checkpoint_predicts(tmp_path, monkeypatch, capsys):
     graphs, rng = [], np.random.default_rng(0)

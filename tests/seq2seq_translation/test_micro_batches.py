@@ -14,6 +14,7 @@ MICRO = "--strategy", "micro-batch"
 def test_micro_batches_train_as_random_batches_do_with_less_padding(tmp_path, monkeypatch):
     monkeypatch.setattr(fixed, "Translator", partial(Translator, size=8, dropout=0))
     monkeypatch.setattr(fixed, "evaluate", lambda *_: {"chrf": 0.0})
+    monkeypatch.setattr(fixed, "evaluate_finally", lambda *_: ({"test": {"chrf": 0.0}}, {}))
     micro, random = tmp_path / "micro", tmp_path / "random"
     fixed.main(flags("--limit", 96, "--epochs", 1, "--out", micro, *MICRO, "--part-budget", 150))
     fixed.main(flags("--epochs", 2, "--out", micro, "--resume"))

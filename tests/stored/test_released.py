@@ -35,7 +35,10 @@ def test_a_stored_run_predicts_what_it_did(release, example, tmp_path):
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_stored_run_resumes_with_nothing_lost(release, example, tmp_path):
-    before = fill(stored_run(release, example, tmp_path)["checkpoint"])["training"]
+    stored = fill(stored_run(release, example, tmp_path)["checkpoint"])
+    stored["args"]["plain"] = True  # a flag that is gone
+    torch.save(stored, tmp_path / "checkpoint.pt")
+    before = stored["training"]
     resume = "--data", write_data(example, tmp_path)[0], "--out", tmp_path, "--resume"
     output_of(f"{example}.fixed", *resume)  # no epoch is left, so it saves what it has read
     after = checkpoint_of(tmp_path)["training"]
@@ -77,6 +80,7 @@ def test_a_stored_sparse_run_whose_hash_differs_resumes_if_its_counts_match(
         output_of(*resume)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_stored_run_keeps_its_splits_though_a_new_one_cuts_others(release, example, tmp_path):
     stored = fill(stored_run(release, example, tmp_path)["checkpoint"])
