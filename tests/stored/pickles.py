@@ -2,16 +2,16 @@
 
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from collatekit import BucketBatchSampler, Collate, Keep, Pack, Pad, Resize, Stack
-from image_variable_size import fixed as images
-from seq2seq_translation import fixed as sentences
+from collatekit import BucketBatchSampler, Collate, Keep, MicroBatches, Pack, Pad, Resize, Stack
+from image_variable_size import strategies as images
+from seq2seq_translation import strategies as sentences
 from seq2seq_translation.collate import Collater
-from seq2seq_translation.strategies import in_parts
-from sparse_tuples import fixed as records
+from sparse_tuples import strategies as records
 from sparse_tuples.collate import collate as records_collate
 
 from .pickled_objects import OBJECTS
@@ -49,15 +49,20 @@ IMAGES = [{"x": ramp(2, 2, 3), "y": 0}, {"x": ramp(3, 1, 3), "y": 1}]
 PAIRS = [{"input": ramp(1, n).long(), "output": ramp(1, 5 - n).long()} for n in (1, 3)]
 RECORDS = [((n, 9, list(range(n)), 0.5, [0.25] * n), [1.0, n]) for n in (2, 0, 3)]
 
+SENTENCES = Collate({"input": sentences.squeeze_and_pad, "output": sentences.squeeze_and_pad})
+
 # Each collate function, and samples for it.
 COLLATES = {
     "nested": (Collate(NESTED_RULES, skip_none=True), [None, *NESTED]),
     "one-rule": (Pad(size=4), [[1, 2], [3]]),
-    "images-pad": (images.make_collate("pad", 0), IMAGES),
-    "images-resize": (images.make_collate("resize", 2), IMAGES[:1]),
-    "images-per-sample": (images.make_collate("per-sample", 0), IMAGES),
-    "sentences": (sentences.COLLATE, PAIRS),
-    "sentences-in-parts": (in_parts(sentences.COLLATE, [(1, 4), (3, 2)], 2, 5), PAIRS),
+    "images-pad": (Collate({"x": partial(images.padded, shapes=None)}), IMAGES),
+    "images-resize": (Collate({"x": partial(images.resized, size=2)}), IMAGES[:1]),
+    "images-per-sample": (Collate({"x": images.channels_first}), IMAGES),
+    "sentences": (SENTENCES, PAIRS),
+    "sentences-in-parts": (
+        MicroBatches(SENTENCES, sentences.lengths_of, budget=5, cost=sum),
+        PAIRS,
+    ),
     "sentences-plain": (Collater(0), PAIRS),
     "records": (records.make_collate("pack"), RECORDS),
     "records-plain": (records_collate, RECORDS),
