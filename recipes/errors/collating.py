@@ -1,20 +1,16 @@
-"""Errors on the way from the dataset to the batch."""
+"""Errors from samples that differ in size or structure."""
 
-import collections
-import dataclasses
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import BatchSampler, DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate
 
-from collatekit import BucketBatchSampler, Collate, Pack, Pad, Stack, to_device
+from collatekit import Collate, Pack, Pad
 
 from .entry import entry, fails
 
@@ -35,7 +31,7 @@ def stack_size_mismatch() -> None:
     assert (batch.data.shape, batch.sizes.tolist()) == ((2, 3, 3, 4), [[2, 4], [3, 2]])
 
 
-@entry("but got [1, 2, 2] at entry 0 and [3, 2, 2] at entry 1")
+@entry("stack expects each tensor to be equal size", "where only the channels differ")
 def gray_rgb_rgba() -> None:
     """A grey or RGBA file is among RGB ones. Convert it: padding the channels would make it red."""
     images = [Image.new("L", (2, 2), 9), Image.new("RGB", (2, 2))]
@@ -76,9 +72,11 @@ def ragged_annotation_dicts() -> None:
     assert (objects.values["cls"].tolist(), objects.offsets.tolist()) == ([3, 4, 5], [0, 1, 3])
 
 
-@entry("expected sequence of length 3 at dim 2 (got 1)")
+@entry("expected sequence of length ... at dim")
 def nested_ragged() -> None:
-    """Two levels are ragged. Join the outer one, and pad the inner one."""
+    """`torch.tensor` needs lists of equal length. If each sample is one list, make each a tensor
+    and [pad them](tutorial.md). Here each sample is a list of lists, and both levels vary. Join the
+    outer level, and pad the inner one."""
     samples = [[[1, 2, 3], [4]], [[5, 6]]]
     with fails():
         tensor(samples)
@@ -90,7 +88,51 @@ def nested_ragged() -> None:
     assert batch.values.data.tolist() == [[1, 2, 3], [4, 0, 0], [5, 6, 0]]
 
 
-@entry("The size of tensor a (3) must match the size of tensor b (2) at non-singleton dimension 1")
+@entry("setting an array element with a sequence ... inhomogeneous shape")
+def ragged_numpy_array() -> None:
+    """A NumPy array is a rectangle too, and these rows differ in length. Keep the samples in a
+    list, and pad each batch. `dtype=object` only puts the error off until the array becomes a
+    tensor."""
+    samples = [[5, 6, 7], [8]]
+    with fails():
+        np.array(samples)
+    batch = pad_sequence([tensor(sample) for sample in samples], batch_first=True)
+    assert batch.tolist() == [[5, 6, 7], [8, 0, 0]]
+    # With collatekit
+    assert Pad()(samples).data.tolist() == [[5, 6, 7], [8, 0, 0]]
+
+
+@entry("only one element tensors can be converted to Python scalars")
+def tensor_of_tensors() -> None:
+    """`torch.tensor` takes lists of numbers, so it tries to read each of these tensors as one
+    number. Join tensors with `torch.stack` if their sizes are equal, and pad them if not. For
+    integers, the message is `only integer tensors of a single element can be converted to an
+    index`."""
+    samples = [tensor([1.0, 2.0]), tensor([3.0])]
+    with fails():
+        tensor(samples)
+    assert pad_sequence(samples, batch_first=True).tolist() == [[1, 2], [3, 0]]
+    # With collatekit
+    assert Pad()(samples).data.tolist() == [[1, 2], [3, 0]]
+
+
+@entry("Sizes of tensors must match except in dimension")
+def cat_of_other_widths() -> None:
+    """`torch.cat` joins along one dim, and all the others must be equal. Here each sample is a row
+    of its own length, as a tokenizer returns it. Take the rows out, and pad them.
+
+    In a U-Net, the same message comes from a skip connection when a side of the image is not a
+    multiple of the total stride. Pad the images up to such a multiple."""
+    samples = [tensor([[5, 6, 7]]), tensor([[8, 9]])]
+    with fails():
+        torch.cat(samples)
+    batch = pad_sequence([sample[0] for sample in samples], batch_first=True)
+    assert batch.tolist() == [[5, 6, 7], [8, 9, 0]]
+    # With collatekit
+    assert Pad()([sample[0] for sample in samples]).data.tolist() == [[5, 6, 7], [8, 9, 0]]
+
+
+@entry("The size of tensor a ... must match the size of tensor b ... at non-singleton dimension")
 def tokenizer_leading_one() -> None:
     """`pad_sequence` pads dim 0, and a tokenizer has put a batch dim of 1 there."""
     samples = [tensor([[5, 6, 7]]), tensor([[8, 9]])]
@@ -103,7 +145,7 @@ def tokenizer_leading_one() -> None:
     assert (padded.data.tolist(), padded.lengths.tolist()) == ([[5, 6, 7], [8, 9, 0]], [3, 2])
 
 
-@entry("output with shape [1] doesn't match the broadcast shape [1, 4]")
+@entry("output with shape ... doesn't match the broadcast shape")
 def zero_boxes() -> None:
     """`tensor([])` has lost its 4. Give it back; `Pad` takes it from the batch mates."""
     samples = [tensor([]), tensor([[0.0, 0.0, 2.0, 2.0]])]
@@ -116,7 +158,7 @@ def zero_boxes() -> None:
     assert (batch.data.shape, batch.mask.tolist()) == ((2, 1, 4), [[False], [True]])
 
 
-@entry("expected Tensor as element 1 in argument 0, but got NoneType")
+@entry("expected Tensor as element ... but got NoneType")
 def none_sample() -> None:
     """`__getitem__` returned None. If the None comes first, the message is `found NoneType`. Leave
     such samples out only if that is meant: a forgotten `return` looks the same."""
@@ -128,7 +170,7 @@ def none_sample() -> None:
     assert Collate(skip_none=True)(samples).tolist() == [[1, 2], [3, 4]]
 
 
-@entry("expected Tensor as element 0 in argument 0, but got tuple")
+@entry("expected Tensor as element ... but got tuple")
 def stacked_tuples() -> None:
     """`torch.stack` takes tensors. Records are stacked field by field."""
     samples: Any = [(tensor([1, 2]), 0), (tensor([3, 4]), 1)]
@@ -141,77 +183,7 @@ def stacked_tuples() -> None:
     assert (inputs.shape, labels.tolist()) == ((2, 2), [0, 1])
 
 
-@entry("found <class 'PIL.Image.Image'>")
-def pil_images() -> None:
-    """No transform made the image a tensor. Both fixes give uint8, so scale it afterwards."""
-    samples = [Image.new("RGB", (4, 2), (10, 20, 30))] * 2
-    with fails():
-        default_collate(samples)
-    batch = default_collate([tensor(np.array(image)).permute(2, 0, 1) for image in samples])
-    assert batch[0, :, 0, 0].tolist() == [10, 20, 30]
-    # With collatekit
-    assert Collate()(samples)[0, :, 0, 0].tolist() == [10, 20, 30]
-
-
-@entry("found <class 'pathlib.")
-def path_field() -> None:
-    """Of all that isn't a number, the default passes only strings. Dates fail in the same way."""
-    samples = [{"file": Path("a.png")}, {"file": Path("b.png")}]
-    with fails():
-        default_collate(samples)
-    batch = default_collate([{"file": str(sample["file"])} for sample in samples])
-    assert batch["file"] == ["a.png", "b.png"]
-    # With collatekit
-    assert Collate()(samples)["file"] == [Path("a.png"), Path("b.png")]
-
-
-@entry("found <U1")
-def string_arrays() -> None:
-    """A NumPy array of strings can't become a tensor. Keep it in a list."""
-    samples: Any = [np.array(["a", "b"]), np.array(["c", "d"])]
-    with fails():
-        default_collate(samples)
-    [batch] = DataLoader(samples, batch_size=2, collate_fn=list)
-    assert batch[1].tolist() == ["c", "d"]
-    # With collatekit
-    assert Collate()(samples)[1].tolist() == ["c", "d"]
-
-
-@entry("found object")
-def pandas_object_rows() -> None:
-    """A row across columns of unlike types is an array of objects. Name the dtype."""
-    table = pd.DataFrame({"size": [1.5, 2.5], "flag": [True, False]})
-    samples = [table.iloc[i].to_numpy() for i in (0, 1)]
-    with fails():
-        default_collate(samples)
-    assert default_collate([x.astype(np.float32) for x in samples]).tolist() == [[1.5, 1], [2.5, 0]]
-    # With collatekit
-    assert Stack(torch.float32)(samples).tolist() == [[1.5, 1], [2.5, 0]]
-
-
-@entry("default_collate: batch must contain tensors, numpy arrays, numbers, dicts or lists")
-def dataclass_samples() -> None:
-    """The default doesn't look into a dataclass, or a pandas row. Give it dicts."""
-    Item = dataclasses.make_dataclass("Item", ["ids", "label"])
-    samples = [Item(tensor([1, 2]), 0), Item(tensor([3, 4]), 1)]
-    with fails():
-        default_collate(samples)
-    assert default_collate([vars(sample) for sample in samples])["label"].tolist() == [0, 1]
-    # With collatekit
-    assert Collate()(samples).label.tolist() == [0, 1]
-
-
-@entry("KeyError: 0")
-def dataframe_as_dataset() -> None:
-    """A DataFrame is indexed by column, so it is no dataset. Serve its rows."""
-    table: Any = pd.DataFrame({"size": [1.5, 2.5]})
-    with fails():
-        list(DataLoader(table, batch_size=2))
-    [batch] = DataLoader(table.to_dict("records"), batch_size=2)
-    assert batch["size"].tolist() == [1.5, 2.5]
-
-
-@entry("KeyError: 'weight'")
+@entry("KeyError", "with a key that only some samples have")
 def dict_keys_differ() -> None:
     """The keys come from the first sample. In the other order, the key is dropped silently, which
     `Collate` refuses. Give every sample the key."""
@@ -223,155 +195,3 @@ def dict_keys_differ() -> None:
     # With collatekit
     batch = Collate()([{"weight": 1.0} | sample for sample in samples])
     assert batch["weight"].tolist() == [0.5, 1]
-
-
-@entry("input types can't be cast to the desired output type Long")
-def mixed_dtypes() -> None:
-    """A worker takes the dtype from the first sample. So does `pad_sequence`, which truncates."""
-    samples: Any = [tensor([1, 2]), tensor([0.5, 1.5])]
-    with fails():
-        list(DataLoader(samples, batch_size=2, num_workers=1))
-    floats: Any = [sample.float() for sample in samples]  # as __getitem__ should return them
-    [batch] = DataLoader(floats, batch_size=2, num_workers=1)
-    assert batch.tolist() == [[1, 2], [0.5, 1.5]]
-    # With collatekit
-    [batch] = DataLoader(samples, batch_size=2, num_workers=1, collate_fn=Collate())
-    assert batch.tolist() == [[1, 2], [0.5, 1.5]]
-
-
-@entry("At least one stride in the given numpy array is negative")
-def negative_strides() -> None:
-    """The array was flipped, as by `[::-1]` for BGR to RGB. A copy has ordinary strides."""
-    samples = [np.arange(3)[::-1]] * 2
-    with fails():
-        default_collate(samples)
-    assert default_collate([sample.copy() for sample in samples])[0].tolist() == [2, 1, 0]
-    # With collatekit
-    assert Collate()(samples)[0].tolist() == [2, 1, 0]
-
-
-@entry("given numpy array has byte order different from the native byte order")
-def byte_order() -> None:
-    """The array is big-endian, as FITS files are. Convert it to a native dtype."""
-    samples = [np.array([1, 2], ">f4")] * 2
-    with fails():
-        default_collate(samples)
-    assert default_collate([sample.astype(np.float32) for sample in samples])[0].tolist() == [1, 2]
-    # With collatekit
-    assert Collate()(samples)[0].tolist() == [1, 2]
-
-
-@entry("Batches of sparse tensors are not currently supported")
-def sparse_tensors() -> None:
-    """The default refuses sparse tensors. Those of one shape stack, and stay sparse."""
-    samples = [torch.eye(2).to_sparse()] * 3
-    with fails():
-        default_collate(samples)
-    batch = torch.stack(samples)
-    assert (batch.is_sparse, batch.shape) == (True, (3, 2, 2))
-    # With collatekit
-    batch = Collate()(samples)
-    assert (batch.is_sparse, batch.shape) == (True, (3, 2, 2))
-
-
-@entry("DataLoader timed out", needs="fork")
-def local_namedtuple() -> None:
-    """The batch can't be pickled: its class isn't found by name at module level. With no `timeout`,
-    the loader waits for ever, and only the worker prints a `PicklingError`."""
-
-    def read_rows() -> Any:
-        Row = collections.namedtuple("Row", "x y")
-        return [Row(1, 0), Row(2, 1)]
-
-    with fails():
-        list(DataLoader(read_rows(), 2, num_workers=1, timeout=1, multiprocessing_context="fork"))
-    samples: Any = [row._asdict() for row in read_rows()]  # or move the class to module level
-    [batch] = DataLoader(samples, 2, num_workers=1)
-    assert batch["x"].tolist() == [1, 2]
-
-
-@entry("local object")
-def lambda_collate_spawn() -> None:
-    """On Windows and macOS, workers get the collate function by pickle, as they do here. Use a
-    function from module level, a `functools.partial` of one, or an object."""
-    samples: Any = [tensor([1]), tensor([2])]
-    spawn: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "spawn"}
-
-    def make_collate() -> Any:
-        return lambda batch: torch.stack(batch)
-
-    with fails():
-        list(DataLoader(samples, 2, collate_fn=make_collate(), **spawn))
-    [batch] = DataLoader(samples, 2, collate_fn=torch.stack, **spawn)
-    assert batch.tolist() == [[1], [2]]
-    # With collatekit
-    [batch] = DataLoader(samples, 2, collate_fn=Collate(), **spawn)
-    assert batch.tolist() == [[1], [2]]
-
-
-@entry("Cannot re-initialize CUDA in forked subprocess", needs="cuda")
-def cuda_in_collate() -> None:
-    """The collate function runs in a forked worker. Move the batch in the loop instead."""
-    samples: Any = [tensor([1.0]), tensor([2.0])]
-    fork: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "fork"}
-    torch.ones(1, device="cuda")  # as building a model does
-    with fails():
-        list(DataLoader(samples, 2, collate_fn=lambda batch: torch.stack(batch).cuda(), **fork))
-    [batch] = DataLoader(samples, 2, pin_memory=True, **fork)
-    assert batch.to("cuda", non_blocking=True).is_cuda
-    # With collatekit
-    [batch] = DataLoader(samples, 2, collate_fn=Pad(), pin_memory=True, **fork)
-    assert to_device(batch, "cuda", non_blocking=True).data.is_cuda
-
-
-@entry("Too many open files", needs="fork")
-def too_many_open_files() -> None:
-    """Each tensor that leaves a worker holds a file descriptor. It can also show as a hang, or as
-    `received 0 items of ancdata`. Send a few large tensors."""
-    import resource
-
-    def few_descriptors(_: int) -> None:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-
-    def share_each(batch: Any) -> Any:  # what sending does, where an error can reach us
-        return [[x.clone().share_memory_() for x in sample] for sample in batch]
-
-    samples: Any = [[tensor([i]) for i in range(200)]] * 2
-    fork: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "fork"}
-    with fails():
-        list(DataLoader(samples, 2, collate_fn=share_each, worker_init_fn=few_descriptors, **fork))
-
-    def join(batch: Any) -> Any:
-        return torch.cat([x for sample in batch for x in sample]), [len(x) for x in batch]
-
-    [batch] = DataLoader(samples, 2, collate_fn=join, worker_init_fn=few_descriptors, **fork)
-    assert (batch[0].shape, batch[1]) == ((400,), [200, 200])
-    # With collatekit
-    [batch] = DataLoader(samples, 2, collate_fn=Pack(), worker_init_fn=few_descriptors, **fork)
-    assert batch.offsets.tolist() == [0, 200, 400]
-
-
-@entry(
-    "batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, and drop_last"
-)
-def batch_sampler_exclusive() -> None:
-    """Those options belong to the batch sampler once there is one."""
-    samples: Any = [tensor([i]) for i in range(4)]
-    sampler = BatchSampler(range(4), batch_size=2, drop_last=False)
-    with fails():
-        DataLoader(samples, batch_sampler=sampler, batch_size=2)
-    assert [len(batch) for batch in DataLoader(samples, batch_sampler=sampler)] == [2, 2]
-    # With collatekit
-    buckets = BucketBatchSampler([len(x) for x in samples], batch_size=2, shuffle=True)
-    assert [len(batch) for batch in DataLoader(samples, batch_sampler=buckets)] == [2, 2]
-
-
-@entry("list indices must be integers or slices, not list")
-def batch_sampler_as_sampler() -> None:
-    """A batch sampler went in as `sampler=`, so each index is a whole batch. A dataset that takes
-    lists, as a tensor does, gives no error, but an extra leading 1 such as `[1, 2, 1]`."""
-    samples: Any = [tensor([i]) for i in range(4)]
-    sampler = BatchSampler(range(4), batch_size=2, drop_last=False)
-    with fails():
-        list(DataLoader(samples, sampler=sampler))
-    assert [batch.shape for batch in DataLoader(samples, batch_sampler=sampler)] == [(2, 1)] * 2

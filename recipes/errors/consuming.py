@@ -9,11 +9,29 @@ from torch.nn.utils.rnn import (
     pad_packed_sequence,
     pad_sequence,
 )
+from torch.testing import assert_close
 from torch.utils.data import BatchSampler, default_collate
 
-from collatekit import BucketBatchSampler, Collate, Pack, Pad, Stack
+from collatekit import BucketBatchSampler, Collate, Pack, Pad, Stack, masked, to_device
 
 from .entry import entry, fails
+
+
+@entry("'list' object has no attribute 'to'")
+def list_to_device() -> None:
+    """A field that is a Python list in the samples is still a list in the batch, with one tensor
+    for each position. Make it a tensor in `__getitem__`.
+
+    If the field is meant to be a list, as a detector's images are, move its items one by one. A
+    batch of tuples is a list too, so unpack it before you move its parts."""
+    samples = [{"ids": [5, 6]}, {"ids": [7, 8]}]
+    with fails():
+        default_collate(samples)["ids"].to("cpu")
+    batch = default_collate([{"ids": tensor(sample["ids"])} for sample in samples])
+    assert batch["ids"].to("cpu").tolist() == [[5, 6], [7, 8]]
+    # With collatekit
+    batch = to_device(Collate({"ids": Pad()})(samples), "cpu")  # moves any batch, lists too
+    assert batch["ids"].data.tolist() == [[5, 6], [7, 8]]
 
 
 @entry("conv2d() received an invalid combination of arguments")
@@ -30,13 +48,63 @@ def list_into_conv() -> None:
     assert conv(Pad(dims=(-2, -1))(images).data).shape == (2, 1, 6, 5)
 
 
-@entry("to have 3 channels, but got 4 channels instead")
+@entry("expected input ... to have ... channels, but got ... channels instead")
 def hwc_vs_chw() -> None:
     """NumPy and PIL images are channels last, and collating doesn't permute them."""
     images, conv = [torch.ones(4, 5, 3)] * 2, nn.Conv2d(3, 1, 1)
     with fails():
         conv(default_collate(images))
     assert conv(default_collate([x.permute(2, 0, 1) for x in images])).shape == (2, 1, 4, 5)
+
+
+@entry("Kernel size can't be greater than actual input size")
+def shorter_than_the_kernel() -> None:
+    """Every sample in this batch is shorter than the kernel. Padding to a longer batch mate hides
+    that, so it tends to appear only with batches of similar size, or with one sample at prediction
+    time. Give the convolution padding of its own, so that it takes any length."""
+    samples, kernel = [tensor([1.0, 2.0]), tensor([4.0])], torch.ones(1, 1, 3)
+    with fails():
+        F.conv1d(pad_sequence(samples, batch_first=True)[:, None], kernel)
+    sums = F.conv1d(pad_sequence(samples, batch_first=True)[:, None], kernel, padding="same")
+    assert sums[0, 0].tolist() == [1 + 2, 1 + 2]
+    assert sums[1, 0, :1].tolist() == [4]  # the rest of this row is padding
+
+
+@entry("mat1 and mat2 shapes cannot be multiplied", "after a `flatten` of another image size")
+def flatten_of_another_size() -> None:
+    """`Flatten` gives a feature for each pixel, so the linear layer fits one image size only: here
+    4 by 4. Pool over the pixels first, and it fits any size. In a padded batch, the pooling must
+    then [leave the padding out](#a-conv-nets-prediction-changes-with-the-batch)."""
+    image, conv = torch.randn(1, 3, 6, 5), nn.Conv2d(3, 2, 3, padding=1)
+    with fails():
+        nn.Sequential(conv, nn.Flatten(), nn.Linear(2 * 4 * 4, 7))(image)
+    head = nn.Linear(2, 7)
+    net = nn.Sequential(conv, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    assert_close(net(image), head(conv(image).sum((2, 3)) / (6 * 5)))
+    # With collatekit
+    net = nn.Sequential(conv, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 7))
+    batch = Pad(dims=(-2, -1))([image[0], torch.randn(3, 9, 9)])
+    assert_close(masked(net)(batch)[:1], net(image))
+
+
+@entry("Expected target boxes to be a tensor of shape [N, 4]")
+def detector_without_boxes() -> None:
+    """An image has no objects, and `tensor([])` has the shape `[0]`, not `[0, 4]`. Reshape the
+    boxes, which also mends a single box of shape `[4]`.
+
+    A shape of `[1, N, 4]` means that the default collate added a batch dim. torchvision's detectors
+    take a list of images and a list of dicts, so collate with `tuple(zip(*samples))`."""
+    from torchvision.models.detection import FasterRCNN
+    from torchvision.models.detection.rpn import AnchorGenerator
+
+    backbone, anchors = nn.Conv2d(3, 4, 4, stride=4), AnchorGenerator(((8,),), ((1.0,),))
+    model = FasterRCNN(backbone, 2, min_size=16, rpn_anchor_generator=anchors)
+    image, boxes, labels = torch.rand(3, 16, 16), tensor([]), tensor([], dtype=torch.int64)
+    with fails():
+        model([image], [{"boxes": boxes, "labels": labels}])
+    losses = model([image], [{"boxes": boxes.reshape(-1, 4), "labels": labels}])
+    assert losses["loss_box_reg"] == 0  # there is no box to fit,
+    assert losses["loss_classifier"] > 0  # but the image teaches what background is
 
 
 @entry("mat1 and mat2 must have the same dtype, but got Double and Float")
@@ -103,6 +171,20 @@ def pack_lengths_on_gpu() -> None:
     assert (moved.data.is_meta, moved.lengths.tolist()) == (True, [3, 2])
 
 
+@entry("Expected hidden[0] size")
+def state_for_another_batch_size() -> None:
+    """The initial state was made for a fixed batch size, and this batch is smaller, as the last one
+    often is. Leave the state out, and the LSTM starts from zeros of the right size. If you need a
+    state of your own, take its size from the batch. Its shape is `[layers, B, hidden]` even with
+    `batch_first=True`."""
+    lstm, last_batch = nn.LSTM(1, 2, batch_first=True), torch.randn(3, 5, 1)
+    with fails():
+        lstm(last_batch, (torch.zeros(1, 32, 2), torch.zeros(1, 32, 2)))
+    outputs, _ = lstm(last_batch)
+    alone, _ = lstm(last_batch[0], (torch.zeros(1, 2), torch.zeros(1, 2)))
+    assert_close(outputs[0], alone)
+
+
 @entry("Expected more than 1 value per channel when training")
 def last_batch_of_one() -> None:
     """The last batch has one sample. `drop_last=True` leaves it out of that epoch, and
@@ -129,7 +211,7 @@ def offsets_without_zero() -> None:
     assert bag(batch.values, batch.offsets).shape == (2, 2)
 
 
-@entry("Expected input batch_size (3) to match target batch_size (2)")
+@entry("Expected input batch_size ... to match target batch_size")
 def embedding_bag_offsets() -> None:
     """`offsets` has B + 1 entries, so `EmbeddingBag` returned a row too many, silently."""
     ids, offsets = tensor([7, 3, 5]), tensor([0, 2, 3])

@@ -1,4 +1,4 @@
-"""An entry of the error index: a case for `examplekit.cases`, laid out so that it can be printed.
+"""An entry of the error index: a function laid out so that it can be cut into blocks.
 
 def name():
     '''The cause.'''
@@ -8,11 +8,13 @@ def name():
     ...                    # the fix in plain torch, with an assertion
     # With collatekit
     ...                    # the same with the library, where it has something to add
-    return wrong, right    # only for a silent fault
+    return wrong, right    # only for a silent fault, or one that only logs a warning
 """
 
 import inspect
 import multiprocessing
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -20,46 +22,47 @@ from typing import Any
 
 import torch
 
-from examplekit.cases import fails, observe
+from examplekit.cases import fails
 
-__all__ = ["ENTRIES", "Entry", "close", "entry", "fails"]
+__all__ = ["ENTRIES", "Entry", "Pair", "entry", "fails"]
 
 Function = Callable[[], Any]
+Pair = tuple[Any, Any]  # the wrong value and the right one
 
 
 @dataclass(frozen=True)
 class Entry:
     function: Function
-    title: str  # the message to search for, or the symptom
-    needs: str = ""  # "fork", "cuda" or a package
+    message: str = ""  # what everyone's error says, with " ... " where their own numbers stand
+    symptom: str = ""  # what one sees of a silent fault, or when the message has this cause
+    needs: str = ""  # "fork", "linux", "cuda" or a package
 
     @property
-    def is_silent(self) -> bool:
-        return "return wrong, right" in inspect.getsource(self.function)
+    def raises(self) -> bool:
+        return "with fails():" in inspect.getsource(self.function)
 
     @property
     def can_run(self) -> bool:
         forks = "fork" in multiprocessing.get_all_start_methods()
-        known = {"": True, "fork": forks, "cuda": forks and torch.cuda.is_available()}
+        known = {
+            "": True,
+            "fork": forks,
+            "linux": sys.platform == "linux",
+            "cuda": forks and torch.cuda.is_available(),
+        }
         return known[self.needs] if self.needs in known else bool(find_spec(self.needs))
 
-    def run(self) -> str:
-        """What it shows today. Raises if it no longer fails, or if a fix no longer works."""
-        outcome = observe(self.function, None if self.is_silent else self.title, let_raise=True)
-        assert outcome.as_described, f"{self.function.__name__} no longer fails so: {outcome}"
-        return outcome.error or "wrong: {}\nright: {}".format(*outcome.values)
+    def is_reported_by(self, text: str) -> bool:
+        pattern = ".*".join(re.escape(part) for part in self.message.split(" ... "))
+        return re.search(pattern, text) is not None
 
 
 ENTRIES: list[Entry] = []
 
 
-def entry(title: str, needs: str = "") -> Callable[[Function], Function]:
+def entry(message: str = "", symptom: str = "", needs: str = "") -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        ENTRIES.append(Entry(function, title, needs))
+        ENTRIES.append(Entry(function, message, symptom, needs))
         return function
 
     return register
-
-
-def close(actual: torch.Tensor, expected: Any) -> bool:
-    return torch.allclose(actual, torch.as_tensor(expected, dtype=actual.dtype), atol=1e-4)

@@ -29,7 +29,7 @@ def snippets(entry: Entry) -> Snippets:
     node = next(n for n in ast.parse(body).body if lines[n.lineno - 1].startswith(marks))
     setup, plain = "".join(lines[: node.lineno - 1]), "".join(lines[node.end_lineno :])
     fault = "".join(lines[node.lineno - 1 : node.end_lineno])
-    if entry.is_silent:
+    if not entry.raises:
         fault += "print(wrong)"
     else:
         fault = textwrap.dedent(fault.partition("\n")[2]).rstrip() + "  # fails"
@@ -56,6 +56,8 @@ def _needed(setup: str, fix: str) -> str:
         defined = {node.name} if isinstance(node, ast.FunctionDef) else set()
         if isinstance(node, ast.Assign):
             defined = _names(ast.unparse(node.targets[0]))
+        if isinstance(node, ast.Import):
+            defined = {alias.asname or alias.name for alias in node.names}
         if defined and not defined & used:
             del lines[node.lineno - 1 : node.end_lineno]
         else:
