@@ -96,7 +96,7 @@ def budget_with_mean_loss() -> Pair:
         logit = torch.zeros((), requires_grad=True)
         for _ in range(50):  # one step for each epoch, so that the order of batches adds no noise
             losses = -is_long * F.logsigmoid(logit) - (1 - is_long) * F.logsigmoid(-logit)
-            total = sum(reduce(losses[batch]) for batch in batches)
+            total = torch.stack([reduce(losses[batch]) for batch in batches]).sum()
             logit = logit - 0.5 * torch.autograd.grad(total, logit)[0]
         return logit.sigmoid()
 
