@@ -1,16 +1,16 @@
 """Work on a whole batch: take it apart, or move it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from ._core.devices import allows_non_blocking
 from ._core.errors import CollateError
-from ._core.records import Container, Kept, fields_of, is_from, rebuild, record_kind
+from ._core.nested import children, map_method
+from ._core.records import Container, Kept, fields_of, rebuild
 
 Device = torch.device | str | int
 
@@ -37,16 +37,16 @@ def _split(batch: Any) -> list[Any] | None:
     """The samples, or None for a record with no fields, which fits any number of samples."""
     if isinstance(batch, Container):
         return batch.unbind()
-    if isinstance(batch, Tensor | np.ndarray) and batch.ndim:
-        return list(batch)
-    if isinstance(batch, Kept):
+    if isinstance(batch, PackedSequence):
+        return unpack_sequence(batch)
+    if isinstance(batch, Kept) or (isinstance(batch, Tensor | np.ndarray) and batch.ndim):
         return list(batch)
     if isinstance(batch, list):
         try:
             return _split_record(batch)
         except CollateError:  # not fields, so one entry per sample
             return list(batch)
-    if record_kind(type(batch)):
+    if children(batch) is not None:
         return _split_record(batch)
     raise CollateError(
         f"uncollate can't split a {type(batch).__name__} with no batch dim into samples.\n"
@@ -77,15 +77,4 @@ def to_device(batch: Any, device: Device, non_blocking: bool = False) -> Any:
     `non_blocking` takes effect on CUDA only, since elsewhere such a copy can give wrong values.
     """
     options = {"non_blocking": True} if non_blocking and allows_non_blocking(device) else {}
-    return map_tensors(batch, lambda part: part.to(device, **options))
-
-
-def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to every tensor, and to every object that moves itself as one does."""
-    if isinstance(batch, Tensor | PackedSequence):
-        return function(batch)
-    if isinstance(batch, str | np.ndarray | type) or is_from(type(batch), "pandas", "Series"):
-        return batch
-    if isinstance(batch, list) or record_kind(type(batch)):
-        return rebuild(batch, {k: map_tensors(v, function) for k, v in fields_of(batch).items()})
-    return function(batch) if callable(getattr(batch, "to", None)) else batch
+    return map_method(batch, "to", device, **options)

@@ -1,8 +1,9 @@
 """`Padded` and `Packed`: the two forms that a batch of variable-size tensors takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -14,16 +15,30 @@ from ._core.dtypes import check_pad_value
 from ._core.errors import CollateError, Place
 from ._core.ignoring import DEFAULT_ZERO, IGNORE, DefaultZero, holds_ignore_index
 from ._core.limits import check_padded_size
+from ._core.nested import map_method, mapped
 from ._core.pooling import Pooling, segment_sums
 from ._core.records import Container
 from ._core.torch_private import register_container
-from .batch import Device, map_tensors, uncollate
+from .batch import Device, uncollate
+
+Self = TypeVar("Self", bound="_NoTensor")
 
 
 class _NoTensor(Container, Pooling):
-    """Says what to pass instead, where a container is taken for a tensor."""
+    """It moves as a tensor does, and says what to pass instead where it is taken for one."""
 
     _instead: ClassVar[str]
+    _to: Callable[..., Any]
+
+    def to(
+        self: Self,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        return self._to(device, dtype, non_blocking and allows_non_blocking(device))
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> Any:
@@ -127,15 +142,7 @@ class Padded(_NoTensor):
             )
         return other
 
-    def to(
-        self,
-        device: Device | torch.dtype | None = None,
-        dtype: torch.dtype | None = None,
-        non_blocking: bool = False,
-    ) -> "Padded":
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        non_blocking = non_blocking and allows_non_blocking(device)
+    def _to(self, device: Device | None, dtype: torch.dtype | None, non_blocking: bool) -> "Padded":
         data = self.data.to(device=device, dtype=dtype, non_blocking=non_blocking)
         return Padded(data, self.sizes, self.dims, self.side)
 
@@ -144,6 +151,9 @@ class Padded(_NoTensor):
 
     def _contents(self) -> Tensor:
         return self.data
+
+    def _with_contents(self, data: Tensor) -> "Padded":
+        return self.with_data(data)
 
     def _plain_mask(self, place: Place) -> Tensor:
         return self.mask
@@ -278,20 +288,12 @@ class Packed(_NoTensor):
             return Packed(tensor, _offsets_of(self._host_lengths()), self.dim)
         return self._around(tensor, self.offsets)
 
-    def to(
-        self,
-        device: Device | torch.dtype | None = None,
-        dtype: torch.dtype | None = None,
-        non_blocking: bool = False,
-    ) -> "Packed":
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        non_blocking = non_blocking and allows_non_blocking(device)
-        values = map_tensors(self.values, lambda x: x.to(device, dtype, non_blocking=non_blocking))
+    def _to(self, device: Device | None, dtype: torch.dtype | None, non_blocking: bool) -> "Packed":
+        values = map_method(self.values, "to", device, dtype, non_blocking=non_blocking)
         return self._copy(values, self.offsets.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Packed":
-        values = map_tensors(self.values, lambda x: x.pin_memory())
+        values = map_method(self.values, "pin_memory")
         return self._copy(values, self.offsets.pin_memory())
 
     def _copy(self, values: Any, offsets: Tensor) -> "Packed":
@@ -314,6 +316,9 @@ class Packed(_NoTensor):
 
     def _contents(self) -> Any:
         return self.values
+
+    def _with_contents(self, values: Any) -> "Packed":
+        return self._copy(values, self.offsets)
 
     def _plain_mask(self, place: Place) -> Tensor:
         """[B, longest], True where a sample has an item. A `Maybe` has one column, always."""
@@ -379,7 +384,7 @@ def tight(batch: Any) -> Any:
 
     def trim(part: Any) -> Any:
         if isinstance(part, Packed):
-            return part._copy(tight(part.values), part.offsets)
+            return part._with_contents(tight(part.values))
         if not isinstance(part, Padded) or len(part) == 0:
             return part
         data = part.data
@@ -387,7 +392,7 @@ def tight(batch: Any) -> Any:
             data = data.narrow(axis, 0 if part.side == "right" else data.shape[axis] - size, size)
         return Padded(data.contiguous(), part.sizes, part.dims, part.side)
 
-    return map_tensors(batch, trim)
+    return mapped(batch, trim)
 
 
 def _in_numpy(sizes: Tensor) -> np.ndarray | None:

@@ -13,14 +13,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ._core.epochs import TooFewSamples
 from ._core.grouping import Cost, Groups
-from ._core.ranks import as_share, require_one_process
+from ._core.ranks import Ranked
 from ._core.sizes import check_integer
 from .sampler import BucketBatchSampler
 
 Sample = TypeVar("Sample")
 
 
-class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
+class BucketStream(Ranked, IterableDataset[list[Sample]], Generic[Sample]):
     """Yield lists of samples of similar `size_of(sample)`, holding `buffer` samples at a time.
 
     It yields whole batches, so give the DataLoader `batch_size=None` and your `collate_fn`.
@@ -33,9 +33,6 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
 
     _shared: torch.Tensor
     _times_set: int
-    # For a stream that was pickled without them.
-    rank, world_size = 0, 1
-    _rank_is_given = True
 
     def __init__(
         self,
@@ -50,10 +47,7 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._rank_is_given = rank is not None and world_size is not None
-        if not self._rank_is_given:
-            require_one_process(self)
-        self.rank, self.world_size = as_share(rank, world_size)
+        self._set_rank(rank, world_size)
         self._limits: dict[str, Any] = {"batch_size": batch_size, "budget": budget, "cost": cost}
         self._steps([], seed)  # checks the arguments
         per_step = (batch_size or 1) * self.world_size
@@ -75,8 +69,7 @@ class BucketStream(IterableDataset[list[Sample]], Generic[Sample]):
         self._shared[1] += 1
 
     def __iter__(self) -> Iterator[list[Sample]]:
-        if not self._rank_is_given:  # the group may have formed since the stream was made
-            require_one_process(self)
+        self._require_rank_in_a_group()  # which may have formed since the stream was made
         epoch, times_set, _ = self._shared.tolist()
         if times_set != self._times_set:
             self._epoch, self._epoch_is_set, self._times_set = epoch, True, times_set

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 from collatekit import CollateError, check_invariance
-from collatekit.invariance.sandbox import keeping_random_state, random_states
+from collatekit._core.restoring import keeping_random_state, random_states
 
 SAMPLES = [torch.ones(2, 2), torch.ones(3, 2)]
 MATMUL = torch.backends.cuda.matmul
@@ -56,10 +56,10 @@ def test_the_generator_of_the_models_device_is_watched_and_put_back(name, monkey
     states, module = {device: torch.tensor([1])}, torch.get_device_module(device)
     monkeypatch.setattr(module, "get_rng_state", states.__getitem__)
     monkeypatch.setattr(module, "set_rng_state", lambda state, at: states.update({at: state}))
-    model = SimpleNamespace(parameters=lambda: [SimpleNamespace(device=device)], buffers=list)
+    tensors = [SimpleNamespace(device=device)]
 
-    before = random_states(model)
-    with keeping_random_state(model):
+    before = random_states(tensors)
+    with keeping_random_state(tensors):
         states[device] = torch.tensor([2])
-        assert random_states(model) != before
+        assert random_states(tensors) != before
     assert states[device].item() == 1

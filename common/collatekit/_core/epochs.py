@@ -12,7 +12,7 @@ from torch.utils.data import Sampler
 
 from .grouping import Groups, split_until
 from .progress import Progress
-from .ranks import as_share, require_one_process
+from .ranks import Ranked
 from .sizes import check_integer
 
 # A saved position is a place in a plan, so a change to the grouping needs a new version.
@@ -23,22 +23,18 @@ class TooFewSamples(ValueError):
     """The ranks can't take equal steps without a sample being lost or repeated."""
 
 
-class EpochSampler(Sampler[list[int]]):
+class EpochSampler(Ranked, Sampler[list[int]]):
     """Every rank works out the same groups for an epoch, and takes its share of them."""
 
     _sizes: np.ndarray  # [k, N]
     _total: int  # batches in an epoch, over all ranks
     _swaps_ranks = True  # whether a step's batches go to the ranks at random
     _checksum = (-1, 0)  # the epoch that was planned last, and the checksum of its plan
-    _rank_is_given = True  # also for a sampler that was pickled without it
     _progress: Progress | None = None  # of the latest pass
 
     def __init__(self, shuffle: bool, seed: int, rank: int | None, world_size: int | None) -> None:
         check_integer("seed", seed, -math.inf)
-        self._rank_is_given = rank is not None and world_size is not None
-        if not self._rank_is_given:
-            require_one_process(self)
-        self.rank, self.world_size = as_share(rank, world_size)
+        self._set_rank(rank, world_size)
         self.shuffle, self.seed = shuffle, int(seed)
         self._epoch = 0
         self._position = 0  # batches of this epoch that were drawn
@@ -63,8 +59,7 @@ class EpochSampler(Sampler[list[int]]):
         return self._total // self.world_size
 
     def __iter__(self) -> Iterator[list[int]]:
-        if not self._rank_is_given:  # the group may have formed since the sampler was made
-            require_one_process(self)
+        self._require_rank_in_a_group()  # which may have formed since the sampler was made
         return _Pass(self)
 
     def __getstate__(self) -> dict[str, Any]:

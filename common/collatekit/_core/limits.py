@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .errors import CollateError, Place
-from .records import children
+from .nested import children
 
 MAX_DEPTH = 200  # records and lists inside each other
 MAX_LIST_DIMS = 32  # lists inside each other that become one tensor
@@ -55,7 +55,7 @@ def check_nesting(value: Any, place: Place, position: int) -> None:
     def visit(node: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise too_deep(place, position)
-        for child in children(node):
+        for child in (children(node) or {}).values():
             if not isinstance(child, str | int | float) and id(child) not in finished:
                 visit(child, depth + 1)
         finished[id(node)] = node

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from .errors import CollateError, Place
+from .nested import children, mapped
 from .paths import Routes
-from .records import Container, Kept, fields_of, is_namedtuple, mapped, rebuild, record_kind
+from .records import Container, Kept, is_namedtuple, rebuild
 
 
 class Form(NamedTuple):
@@ -52,13 +53,13 @@ def with_masks(batch: Any, names: Routes, place: Place) -> Any:
     """Each route leads to a field, and holds the name under which its mask goes beside it."""
     if not names:
         return batch
-    if isinstance(batch, Kept) or not (isinstance(batch, list) or record_kind(type(batch))):
+    fields = children(batch)
+    if fields is None or isinstance(batch, Kept):
         raise CollateError(
             f"{place.prefix}masks= names {names[0].path!r}, but there are no fields here.\n"
             "Fix: correct the path, and return a dict from __getitem__."
         )
-    fields, result = fields_of(batch), {}
-    taken = set(fields)
+    result, taken = {}, set(fields)
     onward = names.onward(tuple(fields), is_namedtuple(type(batch)), place, "mask")
     for key, field in fields.items():
         deeper = Routes(route for route in onward[key] if route.rest)

@@ -30,11 +30,11 @@ class Pooling:
 
     def sum(self) -> Tensor:
         x = self._numbers("sum()")
-        return _narrowed(self._reduce(_widened(x), "sum", 0), x)
+        return _narrowed(self._reduce(widened(x), "sum", 0), x)
 
     def mean(self) -> Tensor:
         x = self._numbers("mean()")
-        sums = self._reduce(_widened(x), "sum", 0)
+        sums = self._reduce(widened(x), "sum", 0)
         return _narrowed(sums / _per_row(self._counts(), sums).clamp(min=1), x)
 
     def amax(self) -> Tensor:
@@ -48,7 +48,7 @@ class Pooling:
         """The same kind of batch, in which each sample adds up to 1. Any padding is 0."""
         x = self._numbers("softmax()")
         dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
-        return self._softmax(_widened(x.to(dtype)), dtype)
+        return self._softmax(widened(x.to(dtype)), dtype)
 
 
 def segment_sums(items: Tensor, offsets: Tensor, longest: int) -> Tensor:
@@ -77,7 +77,7 @@ def segment_sums(items: Tensor, offsets: Tensor, longest: int) -> Tensor:
     return add_up(items, owners, samples)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     """In a dtype that holds a long sum."""
     is_whole = not (x.is_floating_point() or x.is_complex())
     return x.to(torch.int64 if is_whole else torch.promote_types(x.dtype, torch.float32))

@@ -17,25 +17,32 @@ def process_count() -> int:
     return 1
 
 
-def as_share(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The rank and the world size, checked. Left out, they are those of a single process."""
-    rank = 0 if rank is None else rank
-    world_size = 1 if world_size is None else world_size
-    check_integer("world_size", world_size, 1)
-    check_integer("rank", rank, 0)
-    if rank >= world_size:
-        raise ValueError(f"rank must be below world_size={world_size}, not {rank}.")
-    return rank, world_size
+class Ranked:
+    """What takes one rank's share of the batches."""
 
+    # For one that was pickled without them.
+    rank, world_size = 0, 1
+    _rank_is_given = True
 
-def require_one_process(owner: object) -> None:
-    """For what was given no rank. It isn't detected, since Accelerate may shard a loader again."""
-    if (count := process_count()) > 1:
-        raise ValueError(
-            f"{type(owner).__name__} needs rank= and world_size= in a group of {count} processes. "
-            "Without them, every process would get the same batches.\n"
-            "Fix: pass rank=torch.distributed.get_rank() and "
-            "world_size=torch.distributed.get_world_size(), and then don't prepare() the loader "
-            "with Accelerate. If something else shards the data or the batches, or this process "
-            "should read them all, pass rank=0, world_size=1."
-        )
+    def _set_rank(self, rank: int | None, world_size: int | None) -> None:
+        """Left out, they are those of a single process."""
+        self._rank_is_given = rank is not None and world_size is not None
+        self._require_rank_in_a_group()
+        self.rank = 0 if rank is None else rank
+        self.world_size = 1 if world_size is None else world_size
+        check_integer("world_size", self.world_size, 1)
+        check_integer("rank", self.rank, 0)
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank must be below world_size={self.world_size}, not {rank}.")
+
+    def _require_rank_in_a_group(self) -> None:
+        """The rank isn't detected, since Accelerate may shard a loader again."""
+        if not self._rank_is_given and (count := process_count()) > 1:
+            raise ValueError(
+                f"{type(self).__name__} needs rank= and world_size= in a group of {count} "
+                "processes. Without them, every process would get the same batches.\n"
+                "Fix: pass rank=torch.distributed.get_rank() and "
+                "world_size=torch.distributed.get_world_size(), and then don't prepare() the "
+                "loader with Accelerate. If something else shards the data or the batches, or this "
+                "process should read them all, pass rank=0, world_size=1."
+            )

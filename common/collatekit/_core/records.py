@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from .lightning import count_as_samples
 from .torch_private import register_container
@@ -30,6 +31,7 @@ class Container:
 
     unbind: Callable[..., list[Any]]
     _contents: Callable[..., Any]
+    _with_contents: Callable[..., Any]
     _plain_mask: Callable[..., torch.Tensor]
     _absent: str | None = None  # the field's dotted path, if it is a `Maybe` that no sample has
 
@@ -75,7 +77,7 @@ def record_kind(cls: type) -> type | None:
     if issubclass(cls, Mapping) or is_from(cls, "pandas", "Series"):
         return dict
     if is_namedtuple(cls) or dataclasses.is_dataclass(cls) or is_record_on_request(cls):
-        return None if issubclass(cls, Container) else cls
+        return None if issubclass(cls, Container | PackedSequence) else cls
     return tuple if issubclass(cls, tuple) else None
 
 
@@ -94,29 +96,6 @@ def fields_of(record: Any) -> Mapping[Any, Any]:
     declared = record.__attrs_attrs__ if is_attrs(type(record)) else dataclasses.fields(record)
     names = [field.name for field in declared if hasattr(record, field.name)]
     return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
-
-
-def children(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple):
-        return value
-    return fields_of(value).values() if record_kind(type(value)) else ()
-
-
-def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """`value` with `function` applied to each thing in it that is no list or record."""
-    if _has_parts(value):
-        return rebuild(value, {k: mapped(v, function) for k, v in fields_of(value).items()})
-    return function(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    if _has_parts(value):
-        return [leaf for part in fields_of(value).values() for leaf in leaves(part)]
-    return [value]
-
-
-def _has_parts(value: Any) -> bool:
-    return isinstance(value, list) or record_kind(type(value)) is not None
 
 
 def rebuild(like: Any, fields: dict[Any, Any]) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from .._core.advice import advise
@@ -11,6 +10,7 @@ from .._core.advice.calls import as_collate, dotted
 from .._core.advice.findings import Column, Findings, Problem
 from .._core.advice.sketch import sketch_sample
 from .._core.errors import CollateError, Place
+from .._core.restoring import keeping_random_state
 from ..collate import Collate, build, optional_fields
 from .checks import check_in_step, check_optional_fields, check_values, table_row
 from .diagnosis import Diagnosis
@@ -49,7 +49,7 @@ def diagnose(
     batch_size = batch_size or 32
     reader = Reader(dataset, max_samples, progress, trial.take if trial else None)
 
-    with torch.random.fork_rng([]):
+    with keeping_random_state():
         column, kept, failures, nones = _read(reader, batch_size)
         found = advise(column, lambda rules: as_collate(rules, bool(nones)), True, optional)
         _report_failures(failures, found)

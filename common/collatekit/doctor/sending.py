@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from .._core.records import children
+from .._core.nested import data_of, leaves, tensor_attributes
 from ..containers import Packed, Padded
 
 MOST_TENSORS = 256  # in a batch; the usual limit of 1024 open files is shared by several batches
@@ -40,13 +39,8 @@ def why_unsendable(batch: Any) -> str:
 
 
 def tensors_of(batch: Any) -> Iterator[Tensor]:
-    if isinstance(batch, Tensor):
-        yield batch
-    elif isinstance(batch, Padded | Packed):
-        yield from tensors_of(list(vars(batch).values()))
-    else:
-        own = batch[:1] if isinstance(batch, PackedSequence) else children(batch)
-        # A batch class of the user's own has its tensors as attributes.
-        attributes = [x for x in getattr(batch, "__dict__", {}).values() if isinstance(x, Tensor)]
-        for part in own or attributes:
-            yield from tensors_of(part)
+    for leaf in leaves(batch):
+        if isinstance(leaf, Padded | Packed):  # whose sizes and offsets are sent too
+            yield from tensors_of(vars(leaf))
+        else:
+            yield from data_of(leaf) or tensor_attributes(leaf).values()

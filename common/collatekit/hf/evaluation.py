@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.errors import CollateError
-from .._core.records import mapped
+from .._core.nested import mapped
 from ..sampler import BucketBatchSampler
 
 

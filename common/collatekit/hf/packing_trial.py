@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .._core.restoring import evaluating
 from ..batch import to_device
-from ..inference.calling import evaluating
 from .models import is_causal_lm, transformers_model_in
 
 FIRST, SECOND = [5, 6, 7, 8, 9], [4, 3, 6]

@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._core.errors import CollateError
-from .._core.records import leaves
+from .._core.nested import leaves
+from .._core.restoring import evaluating
 from ..batch import to_device
-from ..inference.calling import evaluating, has_decoder, uncompiled
+from ..inference.calling import has_decoder, uncompiled
 from ..inference.comparing import agree, rounding_of
 from ..inference.inputs import Batch
 from .loss_trial import padding_changes_the_loss, rows_of

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._core.errors import CollateError
-from .._core.records import mapped
+from .._core.nested import mapped
 from .._core.sizes import as_columns, check_within
 from ..containers import Packed
 from ..packing import PackBatchSampler

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.records import fields_of, mapped, rebuild, record_kind
+from .._core.nested import Path, children, mapped
+from .._core.records import rebuild
 from ..containers import Packed
 from .calling import Runner
 from .inputs import Batch
-from .splitting import Path
 
 Field = tuple[Path, int]  # with its number of dims, which squeeze() makes differ between samples
 Shapes = dict[Field, tuple[int, ...]]
@@ -94,9 +94,8 @@ def _shapes(
         yield (path, 1), (len(output),)
         if dims.get((path, 1)) is not None:
             return
-    if isinstance(output, list) or record_kind(type(output)):
-        for key, part in fields_of(output).items():
-            yield from _shapes(part, dims, (*path, key))
+    for key, part in (children(output) or {}).items():
+        yield from _shapes(part, dims, (*path, key))
 
 
 def _without(output: Any, dims: Mapping[Field, int | None], path: Path = ()) -> Any:
@@ -105,7 +104,7 @@ def _without(output: Any, dims: Mapping[Field, int | None], path: Path = ()) -> 
         return output if dim is None else output[(slice(None),) * dim + (0,)]
     if isinstance(output, list | tuple) and dims.get((path, 1)) is not None:
         return output[0]
-    if isinstance(output, list) or record_kind(type(output)):
-        fields = fields_of(output).items()
-        return rebuild(output, {key: _without(part, dims, (*path, key)) for key, part in fields})
-    return output
+    parts = children(output)
+    if parts is None:
+        return output
+    return rebuild(output, {key: _without(x, dims, (*path, key)) for key, x in parts.items()})

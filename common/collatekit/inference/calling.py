@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, unpack_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from .._core.errors import CollateError
-from .._core.records import Container, Kept, fields_of, is_from, rebuild, record_kind
+from .._core.nested import mapped
+from .._core.records import Container, Kept, is_from
 from .._core.torch_private import may_have_compiled, unwrapped
-from ..batch import Device, to_device
+from ..batch import Device, to_device, uncollate
 from .inputs import Batch
 
 Forward = Callable[[Any, Any], Any]
@@ -33,7 +34,7 @@ class Runner:
     def __call__(self, batch: Batch) -> Any:
         with explaining_moved_lengths():
             output = self._forward(self.model, to_device(batch.for_model(), self.device))
-        return _with_samples_listed(to_device(_without_totals(output), "cpu"))
+        return mapped(to_device(_without_totals(output), "cpu"), _with_samples_listed)
 
     def unpadded(self, batch: Batch) -> tuple[Any, set[int]]:
         """The output with no spare padding. If the model needs that, the padded widths too."""
@@ -95,15 +96,11 @@ def _without_totals(output: Any) -> Any:
     return type(output)(**fields)
 
 
-def _with_samples_listed(output: Any) -> Any:
-    """`output`, with a list of its samples in place of each thing that knows them."""
-    if isinstance(output, PackedSequence):
-        return Kept(unpack_sequence(output))
-    if isinstance(output, Container) or (isinstance(output, Tensor) and output.is_nested):
-        return Kept(output.unbind())
-    if isinstance(output, list) or record_kind(type(output)):
-        return rebuild(output, {k: _with_samples_listed(x) for k, x in fields_of(output).items()})
-    return output
+def _with_samples_listed(leaf: Any) -> Any:
+    """A list of its samples, in place of a part of the output that knows them."""
+    if isinstance(leaf, Container | PackedSequence):
+        return Kept(uncollate(leaf))
+    return Kept(leaf.unbind()) if isinstance(leaf, Tensor) and leaf.is_nested else leaf
 
 
 def _placed(model: nn.Module, device: Device | None) -> tuple[nn.Module, torch.device]:
@@ -113,19 +110,6 @@ def _placed(model: nn.Module, device: Device | None) -> tuple[nn.Module, torch.d
         return model, own[0] if own else torch.device("cpu")
     device = torch.empty(0, device=device).device  # "cuda" gets its index
     return model if device in own or not own else copy.deepcopy(model).to(device), device
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(modes[model])
-        for module, mode in modes.items():  # such as a BatchNorm that was frozen by hand
-            module.training = mode
 
 
 @contextmanager

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._core.errors import CollateError
-from .._core.records import leaves
+from .._core.nested import data_of
 from .calling import Runner
 from .comparing import has_floats, rounding_of
 from .hidden_leaks import find_owners, mates_can_win, padding_can_win, scores_differ
@@ -102,7 +101,7 @@ def _most_likely_filled(parts: list[Any]) -> int | None:
     """The sample whose ids end in the longest run of one value, as after an early end token."""
 
     def repeats(part: Any) -> int:
-        ids = [x for x in leaves(part) if isinstance(x, Tensor) and x.dtype == torch.int64]
+        ids = [x for x in data_of(part) if x.dtype == torch.int64]
         same = [(x[..., :-1] == x[..., -1:]) for x in ids if x.dim() > 1 and x.numel()]
         return sum(int(x.flip(-1).cumprod(-1).sum()) for x in same)
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.records import fields_of, leaves, record_kind
+from .._core.nested import children, leaves
+from .._core.pooling import widened
 
 # Relative to a result's largest value. Kernels sum in another order for another shape.
 _ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -31,16 +32,16 @@ def typical_size(results: Any) -> float:
     """The size of the usual number in `results`. One that lands near 0 is rounded no finer."""
     sizes = [0.0]
     for leaf in leaves(results):
-        values = _as_numbers(leaf)
-        if values is not None and values.numel() and not _is_discrete(values):
+        values = as_numbers(leaf)
+        if values is not None and values.numel() and not is_discrete(values):
             few = values.flatten()[:: 1 + values.numel() // 1000]
-            sizes.append(_widened(few).abs().nan_to_num(0, 0).median().item())
+            sizes.append(widened(few).abs().nan_to_num(0, 0).median().item())
     return max(sizes)
 
 
 def has_floats(result: Any) -> bool:
-    found = map(_as_numbers, leaves(result))
-    return any(values is not None and not _is_discrete(values) for values in found)
+    found = map(as_numbers, leaves(result))
+    return any(values is not None and not is_discrete(values) for values in found)
 
 
 def agree(actual: Any, expected: Any, rounding: float, floor: float = 0.0) -> bool:
@@ -48,7 +49,7 @@ def agree(actual: Any, expected: Any, rounding: float, floor: float = 0.0) -> bo
 
     With a `rounding` of 0, they must be equal to the last bit.
     """
-    ours, theirs = _as_numbers(actual), _as_numbers(expected)
+    ours, theirs = as_numbers(actual), as_numbers(expected)
     if ours is not None and theirs is not None:
         return _numbers_agree(ours, theirs, rounding, floor)
     if type(actual) is not type(expected):
@@ -62,11 +63,11 @@ def agree(actual: Any, expected: Any, rounding: float, floor: float = 0.0) -> bo
 def _numbers_agree(actual: Tensor, expected: Tensor, rounding: float, floor: float) -> bool:
     if actual.shape != expected.shape:
         return False
-    if _is_discrete(actual) and _is_discrete(expected):
+    if is_discrete(actual) and is_discrete(expected):
         return bool((actual == expected).all())
     if rounding:
         rounding = max(rounding, _ROUNDING.get(actual.dtype, 0))
-    actual, expected = _widened(actual), _widened(expected)
+    actual, expected = widened(actual), widened(expected)
     # Equal values don't set the scale, or a -1e9 that masks a score would hide everything else.
     differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
     if not differs.any():
@@ -76,23 +77,22 @@ def _numbers_agree(actual: Tensor, expected: Tensor, rounding: float, floor: flo
     return bool(gap.isfinite() and gap <= rounding * max(size.item(), floor))
 
 
-def _as_numbers(value: Any) -> Tensor | None:
+def as_numbers(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value.to_dense()
-    if isinstance(value, np.ndarray | numbers.Number) and np.asarray(value).dtype.kind in "biufc":
+    is_array = isinstance(value, numbers.Number) or hasattr(value, "__array__")
+    if is_array and np.asarray(value).dtype.kind in "biufc":
         return torch.from_numpy(np.array(value))
     return None
 
 
-def _is_discrete(values: Tensor) -> bool:
+def is_discrete(values: Tensor) -> bool:
     return not (values.is_floating_point() or values.is_complex())
 
 
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
 def _parts(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, list) or record_kind(type(value)):
-        return fields_of(value)
-    return None if isinstance(value, type) else getattr(value, "__dict__", None) or None
+    """Its children, or the attributes of any other object."""
+    parts = children(value)
+    if parts is not None or isinstance(value, type) or hasattr(value, "__array__"):
+        return parts
+    return getattr(value, "__dict__", None) or None

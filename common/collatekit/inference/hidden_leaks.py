@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.records import leaves
+from .._core.nested import data_of
 from .calling import Runner, uncompiled
 from .comparing import agree
 from .inputs import Batch, Group
@@ -100,7 +100,7 @@ def _last_scores(runner: Runner, run: Callable[[], Any]) -> Tensor | None:
 
     def note(module: nn.Module, _arguments: Any, output: Any) -> None:
         nonlocal scores
-        floats = [x for x in leaves(output) if type(x) is Tensor and x.is_floating_point()]
+        floats = [x for x in data_of(output) if type(x) is Tensor and x.is_floating_point()]
         floats = [x for x in floats if x.dim() and not x.is_nested and not x.is_meta]
         if floats and module not in seen:
             seen.add(module)
@@ -141,7 +141,7 @@ def find_owners(group: Group, inputs: Mapping[int, Batch]) -> Places:
 
 
 def _has_nan(output: Any) -> bool:
-    return any(x.isnan().any() for x in leaves(output) if isinstance(x, Tensor))
+    return any(x.isnan().any() for x in data_of(output))
 
 
 def _run_disturbed(runner: Runner, batch: Batch, places: Places, strength: float) -> Any:

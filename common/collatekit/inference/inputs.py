@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from .._core.nested import data_of, leaves, map_data
 from .._core.plain import bare
-from .._core.records import Container, leaves, mapped
+from .._core.records import Container
 from ..collate import Collate
 from ..containers import Packed, Padded, tight
 from .trimming import Trimming, lengths_in
@@ -47,17 +48,10 @@ class Batch:
         return Trimming(self.fields, self._lengths, self._has_decoder)
 
     def tensors(self) -> list[Tensor]:
-        return [x for x in leaves(bare(self.fields)) if isinstance(x, Tensor)]
+        return data_of(bare(self.fields))
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        def changed(part: Any) -> Any:
-            if isinstance(part, Padded):
-                return part.with_data(change(part.data))
-            if isinstance(part, Packed):
-                return Packed(mapped(part.values, changed), part.offsets, part.dim)
-            return change(part) if isinstance(part, Tensor) else part
-
-        return self.with_fields(mapped(self.fields, changed))
+        return self.with_fields(map_data(self.fields, change))
 
     def sizes(self) -> tuple[int, ...]:
         """Every field's shape, end to end."""
@@ -65,8 +59,10 @@ class Batch:
         for field in leaves(bare(self.fields)):
             if isinstance(field, str):
                 found.append(len(field))
-            elif isinstance(field, np.ndarray | Tensor) and not getattr(field, "is_nested", False):
+            elif isinstance(field, np.ndarray):
                 found.extend(field.shape)
+            else:
+                found.extend(size for x in data_of(field) if not x.is_nested for size in x.shape)
         return tuple(found)
 
 

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .._core.errors import CollateError
-from .._core.records import fields_of, mapped, record_kind
+from .._core.nested import Path, leaves_with_paths, mapped, output_name
+from .._core.restoring import evaluating
 from .._core.sizes import as_columns, check_within
 from ..batch import Device
 from ..micro import MicroBatches
 from ..sampler import BucketBatchSampler
 from .batch_dims import without_batch_dims
-from .calling import Forward, Runner, evaluating, has_decoder
+from .calling import Forward, Runner, has_decoder
 from .checking import Checker
 from .inputs import Batch, Batcher, Group, equal_sizes_together, one_at_a_time, padded_together
-from .splitting import Mismatch, Path, name_of
+from .splitting import Mismatch
 
 Grouping = Callable[[Batcher, list[Any]], list[Group]]
 
@@ -161,7 +162,8 @@ class _Prediction:
             self._kept_padding.append(index)
             for path, shape in _bare_shapes(output).items():
                 for size in widths.intersection(shape):
-                    raise _may_hold_padding(index, f"{name_of(path)} has the padded size {size}")
+                    evidence = f"{output_name(path)} has the padded size {size}"
+                    raise _may_hold_padding(index, evidence)
         return output
 
     def _refuse_ragged_padding(self, outputs: dict[int, Any]) -> None:
@@ -170,15 +172,10 @@ class _Prediction:
                 raise _may_hold_padding(index, "the size of an output follows that of its input")
 
 
-def _bare_shapes(output: Any, path: Path = ()) -> dict[Path, tuple[int, ...]]:
+def _bare_shapes(output: Any) -> dict[Path, tuple[int, ...]]:
     """The shapes of an output's tensors, but for those that it has listed by sample."""
-    if isinstance(output, Tensor | np.ndarray):
-        return {path: tuple(output.shape)}
-    shapes: dict[Path, tuple[int, ...]] = {}
-    if record_kind(type(output)):
-        for key, field in fields_of(output).items():
-            shapes |= _bare_shapes(field, (*path, key))
-    return shapes
+    found = leaves_with_paths(output, closed=(list,))
+    return {path: tuple(x.shape) for path, x in found if isinstance(x, Tensor | np.ndarray)}
 
 
 def _may_hold_padding(index: int, evidence: str) -> CollateError:

@@ -5,17 +5,17 @@ and those are kept that give what the references gave. Each part then is what it
 as a batch of one.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from .._core.records import Kept, fields_of, rebuild, record_kind
+from .._core.nested import Path, children, output_name
+from .._core.records import Kept, fields_of, rebuild
 from .comparing import agree, typical_size
 
-Path = tuple[Hashable, ...]
 References = Mapping[int, Any]  # what some samples give alone, by their position in the batch
 Index = tuple[int | slice, ...]  # one sample's place in a tensor
 Spans = tuple[tuple[int, int], ...]  # where each sample starts and stops in a dim
@@ -27,10 +27,6 @@ class Mismatch(Exception):
 
 class Unsplittable(Mismatch):
     """No cut even gives the right shapes."""
-
-
-def name_of(path: Path) -> str:
-    return "output" + "".join(f"[{key!r}]" for key in path)
 
 
 def split(
@@ -49,7 +45,7 @@ def split(
     if output is None and all(own is None for own in references.values()):
         return [None] * len(sizes)
     if any(type(own) is not type(output) for own in references.values()):
-        raise Mismatch(f"{name_of(path)} has another type in a batch than alone")
+        raise Mismatch(f"{output_name(path)} has another type in a batch than alone")
     if isinstance(output, Tensor | np.ndarray) or _is_list_of_samples(output, references):
         cuts = matching_cuts(output, references, sizes, rounding, path)
         chosen, *others = ([take(output, index) for index in cut] for cut in cuts)
@@ -60,13 +56,14 @@ def split(
         if largest not in references and _leaves_an_edge_out(cuts[0], _shape(output)):
             unclear.add(largest)
         return chosen
-    if not (isinstance(output, list) or record_kind(type(output))):
-        raise Mismatch(f"{name_of(path)} is one {type(output).__name__} for the whole batch")
-    if any(fields_of(own).keys() != fields_of(output).keys() for own in references.values()):
-        raise Mismatch(f"{name_of(path)} has other fields in a batch than alone")
+    fields = children(output)
+    if fields is None:
+        raise Mismatch(f"{output_name(path)} is one {type(output).__name__} for the whole batch")
+    if any(fields_of(own).keys() != fields.keys() for own in references.values()):
+        raise Mismatch(f"{output_name(path)} has other fields in a batch than alone")
 
     columns = {}
-    for key, field in fields_of(output).items():
+    for key, field in fields.items():
         own_fields = {sample: fields_of(own)[key] for sample, own in references.items()}
         columns[key] = split(field, own_fields, sizes, rounding, unclear, (*path, key))
     return [rebuild(output, {k: c[i] for k, c in columns.items()}) for i in range(len(sizes))]
@@ -95,14 +92,14 @@ def matching_cuts(
     cuts = list(_cuts(_shape(output), shapes, sizes))
     if not cuts:
         raise Unsplittable(
-            f"{name_of(path)} can't be split into samples: its shape is {list(_shape(output))} "
+            f"{output_name(path)} can't be split into samples: its shape is {list(_shape(output))} "
             f"for a batch of {len(sizes)}, and {list(min(shapes.values()))} for one of them alone"
         )
     floor = typical_size(list(references.values()))
     for sample, own in references.items():
         cuts = [cut for cut in cuts if agree(take(output, cut[sample]), own, rounding, floor)]
     if not cuts:
-        raise Mismatch(f"a sample's {name_of(path)} has other values in a batch than alone")
+        raise Mismatch(f"a sample's {output_name(path)} has other values in a batch than alone")
     return cuts
 
 

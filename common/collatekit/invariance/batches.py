@@ -1,34 +1,27 @@
 """The batches that a check compares, made with the user's own collate function."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from .._core.records import fields_of, rebuild, record_kind
-from ..batch import map_tensors
+from .._core.nested import children, map_data
+from .._core.records import fields_of, rebuild
 from ..containers import Packed, Padded, tight
+from ..inference.inputs import CollateFn
 from .matching import best_cut
 from .sandbox import default_dtype
 from .tracing import tensors_in
-
-CollateFn = Callable[[list[Any]], Any]
 
 SIDES = "right", "left"
 
 
 def in_float64(batch: Any) -> Any:
-    def widen(part: Any) -> Any:
-        if isinstance(part, Packed):
-            return Packed(in_float64(part.values), part.offsets, part.dim)
-        data = getattr(part, "data", None)  # of a tensor, Padded or PackedSequence
-        is_float = isinstance(data, Tensor) and data.is_floating_point()
-        return part.to(torch.float64) if is_float else part
-
-    return map_tensors(batch, widen)
+    return map_data(batch, lambda x: x.double() if x.is_floating_point() else x)
 
 
 def shapes_of(batch: Any) -> list[torch.Size]:
@@ -127,9 +120,9 @@ def _first_rows(few: Any, everyone: Any, repeated: Any) -> Any:
         )
     if isinstance(everyone, list) and len(everyone) != len(repeated):
         return few
-    if hasattr(everyone, "batch_sizes"):  # a PackedSequence has no padding to add to
+    if isinstance(everyone, PackedSequence):  # which has no padding to add to
         return few
-    if isinstance(everyone, list) or record_kind(type(everyone)):
+    if children(everyone) is not None:
         columns = [fields_of(batch) for batch in (few, everyone, repeated)]
         return rebuild(everyone, {k: _first_rows(*(c[k] for c in columns)) for k in columns[1]})
     return few if everyone != repeated else everyone

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.restoring import keeping_random_state, random_states
 from ..batch import to_device
 from ..inference.calling import explaining_moved_lengths
 from . import report
@@ -15,7 +16,7 @@ from .batches import Batches, CollateFn, in_float64
 from .compare import IN_TRAINING, Comparer, Comparison
 from .cure import Forward, padded_in, with_padded_arguments
 from .report import InvarianceReport
-from .sandbox import is_batch_norm, keeping_random_state, random_states, sandbox, set_training
+from .sandbox import is_batch_norm, sandbox, set_training
 
 # Relative. Looser than float64 needs, since many models take a softmax in float32 regardless.
 TOLERANCE = 1e-5
@@ -51,7 +52,7 @@ def check_invariance(
     outcome = _in_best_precision(model, samples, collate, call, gradients)
     if outcome.ok or not outcome.checked:
         return outcome
-    with keeping_random_state(model):
+    with keeping_random_state(model.parameters()):
         if not padded_in(collate(samples)):
             return outcome
     cure = _try_masked(model, samples, collate, call, gradients)
@@ -89,7 +90,7 @@ def _in_best_precision(
             with explaining_moved_lengths():
                 return call(model, in_float64(batch) if double else batch)
 
-        with keeping_random_state(model):
+        with keeping_random_state(model.parameters()):
             batches = Batches(samples, collate, trim)
         training = [module for module in model.modules() if module.training]
         with sandbox(model, double):
@@ -138,14 +139,14 @@ def _comparisons(
         unseen.append("training mode, since the model is in evaluation mode")
     else:
         set_training(training)
-        before = random_states(comparer.model)
+        before = random_states(comparer.model.parameters())
         try:
             result = comparer.with_alone(IN_TRAINING) if comparer.has_changed() else None
         except _FAILURES as error:
             unseen.append(f"training mode, which raises {type(error).__name__}")
         else:
             differs = result is not None and result.error > comparer.tolerance
-            has_drawn = random_states(comparer.model) != before
+            has_drawn = random_states(comparer.model.parameters()) != before
             if differs and (has_drawn or not comparer.is_repeatable()):
                 unseen.append("training mode, which is random beyond its dropout")
             else:

@@ -1,13 +1,10 @@
 """Put `masked(model)` in the model's place, in the user's own `forward`."""
 
-from collections.abc import Callable
 from typing import Any
 
-from .._core.records import leaves
-from ..batch import map_tensors
+from .._core.nested import leaves, mapped
 from ..containers import Padded
-
-Forward = Callable[[Any, Any], Any]
+from ..inference.calling import Forward
 
 
 def padded_in(batch: Any) -> list[Padded]:
@@ -21,11 +18,11 @@ def with_padded_arguments(forward: Forward) -> Forward:
         whole = {id(padded.data): padded for padded in padded_in(batch)}
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors((args, kwargs), lambda x: whole.get(id(x), x))
+            args, kwargs = mapped((args, kwargs), lambda x: whole.get(id(x), x))
             if not padded_in((args, kwargs)):
                 raise TypeError("forward gives the model no Padded's .data as it is")
             output = model(*args, **kwargs)
-            return map_tensors(output, lambda x: x.data if isinstance(x, Padded) else x)
+            return mapped(output, lambda x: x.data if isinstance(x, Padded) else x)
 
         return forward(stand_in, batch)
 

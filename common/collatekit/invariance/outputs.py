@@ -4,17 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._core.records import fields_of, record_kind
+from .._core.nested import Path, children, output_name, tensor_attributes
 from ..containers import Packed, Padded
+from ..inference.comparing import as_numbers, is_discrete
 from .matching import best_cut, joined
 from .tracing import Trace, tensors_in
-
-Path = tuple[Hashable, ...]
 
 
 class Pairing:
@@ -40,18 +38,20 @@ class Pairing:
             ours, *theirs = (run.decided_from for run in (actual, *expected))
             one_each = set(map(len, (ours, *theirs))) == {1}
             if not (one_each and self._cut(ours[0], [own[0] for own in theirs], ("scores",))):
-                self.unseen.append(f"the scores behind the choices in {_name(self._discrete[0])}")
+                choices = output_name(self._discrete[0])
+                self.unseen.append(f"the scores behind the choices in {choices}")
 
     def _walk(self, batched: Any, alone: list[Any], path: Path) -> None:
         batched, alone = _plain(batched), list(map(_plain, alone))
         if isinstance(batched, Tensor) and all(isinstance(own, Tensor) for own in alone):
-            self._discrete += [path] * (not (batched.is_floating_point() or batched.is_complex()))
+            if is_discrete(batched):
+                self._discrete.append(path)
             if len(alone) > 1 and {x.numel() for x in (batched, *alone)} == {1}:
                 self.scalars.append((path, batched.sum(), [own.sum() for own in alone]))
             elif not self._cut(batched, alone, path):
                 self.unsplit += 1
                 self.unseen.append(
-                    f"{_name(path)} with each sample alone, as it has no row for each"
+                    f"{output_name(path)} with each sample alone, as it has no row for each"
                 )
         elif isinstance(batched, list | tuple) and len(batched) == sum(map(len, alone)):
             entries = (entry for part in alone for entry in part)
@@ -59,13 +59,13 @@ class Pairing:
                 self._walk_entry(_plain(entry), _plain(own), (*path, index))
         elif batched is not None and not isinstance(batched, str):
             parts, own = _parts(batched), list(map(_parts, alone))
-            if not _is_transparent(batched):
-                self.unseen.append(f"{_name(path)} ({type(batched).__name__})")
+            if children(batched) is None and not 0 < len(parts) == len(vars(batched)):
+                self.unseen.append(f"{output_name(path)} ({type(batched).__name__})")
             for key in parts:
                 if all(key in theirs for theirs in own):
                     self._walk(parts[key], [theirs[key] for theirs in own], (*path, key))
                 else:
-                    self.unseen.append(f"{_name((*path, key))}, which a sample alone lacks")
+                    self.unseen.append(f"{output_name((*path, key))}, which a sample alone lacks")
 
     def _walk_entry(self, entry: Any, own: Any, path: Path) -> None:
         """One sample's entry of a list, which must not differ in size beyond its padding."""
@@ -91,29 +91,13 @@ def part_at(output: Any, path: Path) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, int | float):
-        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        return torch.from_numpy(np.array(value))
     if isinstance(value, Padded | Packed) or (isinstance(value, Tensor) and value.is_nested):
         return list(value.unbind())
-    if isinstance(value, Tensor):
-        return value.to_dense()
-    return next(tensors_in(value)) if isinstance(value, PackedSequence) else value
+    numbers = next(tensors_in(value)) if isinstance(value, PackedSequence) else as_numbers(value)
+    return value if numbers is None else numbers
 
 
 def _parts(value: Any) -> Mapping[Hashable, Any]:
     """A record's fields, or the tensors that any other object holds as attributes."""
-    if isinstance(value, list) or record_kind(type(value)):
-        return fields_of(value)
-    return {name: x for name, x in getattr(value, "__dict__", {}).items() if isinstance(x, Tensor)}
-
-
-def _is_transparent(value: Any) -> bool:
-    if isinstance(value, list) or record_kind(type(value)):
-        return True
-    return 0 < len(_parts(value)) == len(vars(value))
-
-
-def _name(path: Path) -> str:
-    return "output" + "".join(f"[{key!r}]" for key in path)
+    parts = children(value)
+    return tensor_attributes(value) if parts is None else parts

@@ -1,18 +1,17 @@
 """Put a model in a state fit for comparing, and put it back exactly as it was."""
 
 import math
-import pickle
-import random
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from .._core.restoring import evaluating, keeping_attributes, keeping_random_state
 
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout}
 
@@ -40,29 +39,6 @@ def set_training(modules: list[nn.Module]) -> None:
         is_random = isinstance(module, nn.RNNBase | nn.MultiheadAttention | nn.RReLU)
         named_so = re.search("Drop|Stochastic", type(module).__name__)
         module.training = not (is_random or named_so or is_batch_norm(module))
-
-
-def _accelerators_of(model: nn.Module) -> list[torch.device]:
-    devices = {x.device for x in (*model.parameters(), *model.buffers())}
-    return sorted((device for device in devices if device.type not in ("cpu", "meta")), key=str)
-
-
-def random_states(model: nn.Module) -> bytes:
-    states = [torch.get_rng_state()]
-    for device in _accelerators_of(model):
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    own = [state.tolist() for state in states]
-    return pickle.dumps((own, random.getstate(), np.random.get_state()))
-
-
-@contextmanager
-def keeping_random_state(model: nn.Module) -> Iterator[None]:
-    """Put torch's generators back afterwards: the CPU's, and those of the model's devices."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([]))
-        for device in _accelerators_of(model):
-            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        yield
 
 
 @contextmanager
@@ -112,10 +88,7 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
     """
     tensors = [*model.parameters(), *model.buffers()]
     saved = [(x, x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
-    tables = [vars(module) for module in model.modules()]
-    tables += [value for table in tables for value in table.values() if type(value) is dict]
-    contents = [dict(table) for table in tables]  # with the buffers, which a pass may replace
-    was_training, dtype = model.training, torch.float64 if double else torch.get_default_dtype()
+    dtype = torch.float64 if double else torch.get_default_dtype()
     try:
         for x in tensors:
             x.grad = None
@@ -126,9 +99,10 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
             if parameter.requires_grad:
                 _wake(parameter, generator)
             parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
-        model.eval()
         with (
-            keeping_random_state(model),
+            keeping_attributes(model),
+            keeping_random_state(tensors),
+            evaluating(model),
             _exact_kernels(),
             torch.enable_grad(),
             default_dtype(dtype),
@@ -136,12 +110,8 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
         ):
             yield
     finally:
-        model.train(was_training)
         for x, data, requires_grad, grad in saved:
             x.grad, x.data = None, data
             x.grad = grad
             if x.is_leaf:
                 x.requires_grad_(requires_grad)
-        for table, before in zip(tables, contents, strict=True):
-            table.clear()
-            table.update(before)

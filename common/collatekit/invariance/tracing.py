@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from .._core.records import children
-from ..containers import Packed, Padded
+from .._core.nested import data_of, leaves
 
 Key = tuple[str, int, str, int]  # the module's name, which call of it, "in" or "out", which tensor
 
@@ -61,15 +60,12 @@ class Trace:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, PackedSequence):
-        yield pad_packed_sequence(value)[0]
-    elif isinstance(value, Padded | Packed):
-        yield from tensors_in(value.data if isinstance(value, Padded) else value.values)
-    else:
-        for child in children(value):
-            yield from tensors_in(child)
+    """Its data, with a `PackedSequence` in padded form, where each sample has a place."""
+    for leaf in leaves(value):
+        if isinstance(leaf, PackedSequence):
+            yield pad_packed_sequence(leaf)[0]
+        else:
+            yield from data_of(leaf)
 
 
 class _Recorder(TorchFunctionMode):
@@ -106,7 +102,7 @@ class _Recorder(TorchFunctionMode):
                     key = name, self.trace.calls[name], direction, index
                     self.trace.seen[key] = Seen(x, source, self.running[-1])
 
-    def watch(self, name: str, module: nn.Module) -> list[Any]:
+    def watch(self, name: str, module: nn.Module, hooks: ExitStack) -> None:
         def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
             self.trace.calls[name] += 1
             self.record(name, "in", [*args, *kwargs.values()])
@@ -116,22 +112,19 @@ class _Recorder(TorchFunctionMode):
             self.record(name, "out", output if type(output) in (tuple, list) else [output])
             self.running.pop()
 
-        before = module.register_forward_pre_hook(enter, with_kwargs=True)
-        return [before, module.register_forward_hook(leave)]
+        hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+        hooks.enter_context(module.register_forward_hook(leave))
 
 
 def trace(model: nn.Module, run: Callable[[], Any], mixes: bool) -> Trace:
     """Unless it `mixes`, BatchNorm is kept from using the batch's statistics."""
-    recorder, handles = _Recorder(mixes), []
-    try:
+    recorder = _Recorder(mixes)
+    with ExitStack() as hooks:
         for name, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 recorder.trace.pure_float64 = False  # it can't be watched
             elif name:
-                handles += recorder.watch(name, module)
+                recorder.watch(name, module, hooks)
         with recorder:
             recorder.trace.output = run()
-        return recorder.trace
-    finally:
-        for handle in handles:
-            handle.remove()
+    return recorder.trace

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.records import leaves, mapped
+from .._core.nested import leaves, mapped
+from .._core.restoring import keeping_random_state
 from .dealing import find_reading
 from .dispatch import untracked
 from .extent import Extent
@@ -16,7 +17,7 @@ from .table import Call, Func, UnsupportedOperation
 from .tensor import Ragged
 from .torch_private import write_count
 from .totals import FLOWS_BACK, Mixed, kind_of
-from .trials import same_outputs, same_random_numbers
+from .trials import same_outputs
 from .views import as_view_of, note_write
 
 KEEPS_STATE = "a module that runs alone keeps state, which would flow from one sample to another"
@@ -73,7 +74,7 @@ def _run_each(split: SplitCall, is_root: bool) -> list[Any]:
         return [_run_one(split, index, is_root) for index in range(split.count)]
     outputs = []
     for index in range(split.count)[::step]:
-        with same_random_numbers(split.tensors):  # so that only state tells the orders apart
+        with keeping_random_state(split.tensors):  # so that only state tells the orders apart
             outputs.append(_run_one(split, index, is_root))
     return outputs[::step]
 

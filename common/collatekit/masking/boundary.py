@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.records import leaves, mapped
-from ..batch import map_tensors
+from .._core.nested import leaves, mapped
 from ..containers import Padded
 from ..rules import Pad
 from .axes import axis_of, batch_dim, is_ragged, real_mask, size_of
@@ -54,7 +53,7 @@ def on_the_side_of(inputs: list[Padded], output: Any) -> Any:
         like = next((batch for batch in inputs if torch.equal(batch.sizes, x.sizes)), inputs[0])
         return on_side(x, like.side)
 
-    return output if all(x.side == "right" for x in inputs) else map_tensors(output, moved)
+    return output if all(x.side == "right" for x in inputs) else mapped(output, moved)
 
 
 def _cropped(value: Padded) -> Tensor:
@@ -77,7 +76,7 @@ def leave(output: Any) -> Any:
     if any(map(_is_count, leaves(output))):
         output = mapped(output, lambda x: as_one_number(x) if _is_count(x) else x)
     with untracked():
-        return map_tensors(output, to_padded)
+        return mapped(output, to_padded)
 
 
 def _is_count(x: Any) -> bool:

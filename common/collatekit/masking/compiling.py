@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._core.records import mapped
+from .._core.nested import mapped
 from ..containers import Padded, tight
 from .boundary import on_side, padded
 from .dispatch import untracked

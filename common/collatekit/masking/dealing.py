@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.records import leaves
+from .._core.nested import leaves
 from .axes import has_batch
 from .plain_arguments import MOST_READINGS, Path, Reading, readings, rows_of, value_at
 from .split_call import SplitCall

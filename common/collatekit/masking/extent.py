@@ -213,7 +213,10 @@ def varies(size: Any) -> bool:
 
 
 def substitute(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
-    """The arguments of a torch call, with `function` applied to each instance of `kinds`."""
+    """The arguments of a torch call, with `function` applied to each instance of `kinds`.
+
+    Unlike a batch, they hold slices and no records, so this and `find` don't use `_core.nested`.
+    """
     if isinstance(value, kinds):
         return function(value)
     if isinstance(value, tuple | list):

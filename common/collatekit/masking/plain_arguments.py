@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.records import fields_of, leaves, rebuild, record_kind
+from .._core.nested import Path, children, leaves
+from .._core.records import fields_of, rebuild
 from ..containers import Padded
 from .extent import BatchSize, Extent
 from .table import Call
 from .tensor import Ragged
 
-Path = tuple[Any, ...]  # the keys that lead to a value
 Reading = dict[Path, int]  # the values that have a row per sample, and the dim of those rows
 
 MOST_READINGS = 64
@@ -43,7 +43,8 @@ def _choices(value: Any, path: Path, count: int) -> Iterator[Reading]:
         yield from ({path: dim} for dim, size in enumerate(value.shape) if size == count)
     elif isinstance(value, list | tuple) and len(value) == count and _is_plain(value):
         yield {path: 0}
-    yield from _combined({(*path, key): part for key, part in _parts(value).items()}, count)
+    parts = children(value) or {}
+    yield from _combined({(*path, key): part for key, part in parts.items()}, count)
     if type(value) is int and value == count:  # it may be len(x)
         yield {path: 0}
 
@@ -53,15 +54,14 @@ def _is_plain(value: Any) -> bool:
     return not hasattr(value, "_fields") and not any(isinstance(x, kinds) for x in leaves(value))
 
 
-def _parts(value: Any) -> Any:
-    return fields_of(value) if isinstance(value, list) or record_kind(type(value)) else {}
-
-
 def rows_of(value: Any, reading: Reading, rows: list[int], path: Path = ()) -> Any:
     """A call, or a part of one, with just those `rows` of what has a row per sample."""
     if path not in reading:
-        parts = {k: rows_of(part, reading, rows, (*path, k)) for k, part in _parts(value).items()}
-        return rebuild(value, parts) if parts else value
+        parts = children(value)
+        if not parts:
+            return value
+        own = {key: rows_of(part, reading, rows, (*path, key)) for key, part in parts.items()}
+        return rebuild(value, own)
     if isinstance(value, Tensor):
         return torch.cat([value.narrow(reading[path], row, 1) for row in rows], reading[path])
     if isinstance(value, np.ndarray):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.records import leaves, mapped
+from .._core.nested import data_of, leaves, mapped
+from .._core.restoring import keeping_random_state
 from .axes import batch_dim
 from .dispatch import is_batch_norm_in_training, untracked
 from .extent import BatchSize, Extent
@@ -15,7 +16,7 @@ from .plain_arguments import Reading, rows_of
 from .samples import sample_count, samples_of
 from .table import Call, Func, UnsupportedOperation
 from .tensor import Ragged
-from .trials import copied_arguments, on_trial, same_random_numbers
+from .trials import copied_arguments, on_trial
 from .views import check_fresh
 
 
@@ -88,7 +89,7 @@ class SplitCall:
                 module.training = False  # not eval(), which may be overridden to merge weights
             try:
                 for call in calls:
-                    with same_random_numbers(leaves(call)):
+                    with keeping_random_state(data_of(call)):
                         output = self.run(copied_arguments(call))
             except Exception:  # if the real call fails too, it will say why
                 return None

@@ -1,16 +1,15 @@
 """What a forward pass depends on: its tensors are a graph's inputs, and the rest is its key."""
 
 import numbers
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.records import fields_of, leaves, mapped, rebuild
+from .._core.nested import leaves, mapped
+from .._core.restoring import CONTAINERS
 from ..containers import Padded
 from .table import Call
 from .tape import Untraceable
@@ -19,7 +18,6 @@ from .torch_private import has_hooks
 # What can't change, so that its value says all about it.
 CONSTANT = (numbers.Number, str, Enum, torch.dtype, torch.device, type(None))
 _SCALARS = {bool, int, float, str, type(None)}
-_CONTAINERS = {dict, OrderedDict, list, tuple}
 
 
 class Attributes:
@@ -38,7 +36,7 @@ class Attributes:
         for value in values:
             if (kind := type(value)) in _SCALARS:  # first, since this runs at every step
                 note(value)
-            elif kind in _CONTAINERS:
+            elif kind in CONTAINERS:
                 if value:
                     note(len(value))
                     self._read(value.values() if isinstance(value, dict) else value)
@@ -81,25 +79,9 @@ class State(Attributes):
         """For each padded dim of each argument."""
         return [tuple(column) for batch in self.batches for column in batch.sizes.T.tolist()]
 
-    def swapped(self, value: Any, tensors: list[Tensor]) -> Any:
-        """`value` with those `tensors` for its own, in new lists and dicts."""
-        if type(value) in _CONTAINERS:
-            parts = fields_of(value).items()
-            return rebuild(value, {key: self.swapped(part, tensors) for key, part in parts})
-        return tensors[self._places[id(value)]] if isinstance(value, Tensor) else value
-
-    @contextmanager
-    def using(self, tensors: list[Tensor]) -> Iterator[None]:
-        """Inside, the model has those `tensors`. What it does to itself there is undone."""
-        attributes = [(vars(module), dict(vars(module))) for module in self.modules]
-        try:
-            for table, own in attributes:
-                table.update(self.swapped(own, tensors))
-            yield
-        finally:
-            for table, own in attributes:
-                table.clear()
-                table.update(own)
+    def swapped(self, x: Any, tensors: list[Tensor]) -> Any:
+        """What stands in for `x`, if `tensors` stand in for this state's own."""
+        return tensors[self._places[id(x)]] if id(x) in self._places else x
 
 
 def _modes(device: str) -> tuple[Any, ...]:

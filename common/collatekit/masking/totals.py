@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.records import leaves
+from .._core.nested import leaves
 from . import table
 from .axes import has_batch
 from .extent import Extent, find

@@ -4,11 +4,13 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.records import mapped
+from .._core.nested import data_of, mapped
+from .._core.restoring import keeping_attributes, keeping_random_state
 from ..containers import Padded
 from .boundary import batch_first, new_pass, tracked
 from .dispatch import untracked
@@ -17,7 +19,6 @@ from .forward_pass import forward_pass
 from .state import CONSTANT, State
 from .table import Call, Func, UnsupportedOperation, refusing
 from .tape import TAPE, Column, Numbers, Tape, Untraceable
-from .trials import same_random_numbers
 from .watching import watched
 
 Samples = list[tuple[Numbers, Numbers]]  # for each padded dim, a `Column`'s probes and far sizes
@@ -106,7 +107,8 @@ def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Sampl
             own = mapped(call, lambda x: enter(x, tensors))
             notes = new_pass(own)
         with forward_pass(notes):
-            with state.using(tensors), watched(model, own):
+            swapped = partial(state.swapped, tensors=tensors)
+            with keeping_attributes(model, swapped), watched(model, own):
                 output = run(own)
             with untracked():
                 graph.output = mapped(output, leave)
@@ -116,7 +118,7 @@ def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Sampl
         copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in state.tensors]
     token = TAPE.set(tape)
     try:
-        with same_random_numbers(state.batches):
+        with keeping_random_state(data_of(state.batches)):
             # With no table at all, it would leave `detach` out.
             module = refusing(
                 make_fx(forward, decomposition_table={}), *tape.stand_ins.values(), *copies

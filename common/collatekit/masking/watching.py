@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.records import leaves
+from .._core.nested import leaves
 from . import torch_private
 from .dispatch import untracked
 from .extent import find, substitute

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.records import leaves
+from .._core.nested import leaves
 from ..containers import Packed, Padded
 from . import torch_private
 from .advice import describe, explained

@@ -5,10 +5,10 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._core.errors import Place
-from .._core.records import Kept, fields_of, record_kind
+from .._core.nested import Path, leaves_with_paths
+from .._core.records import Kept
 from ..containers import Packed, Padded
 
 
@@ -29,15 +29,12 @@ def check_sides(batch: Any, place: Place) -> None:
             )
 
 
-def _padded_fields(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Padded]]:
-    if isinstance(value, Padded):
-        yield path, value
-    elif isinstance(value, Packed):
-        yield from _padded_fields(value.values, path)
-    elif type(value) in (dict, list) or record_kind(type(value)):
-        for key, field in fields_of(value).items():
-            if type(field) not in (Tensor, Kept):
-                yield from _padded_fields(field, (*path, key))
+def _padded_fields(batch: Any, start: Path) -> Iterator[tuple[Path, Padded]]:
+    for path, field in leaves_with_paths(batch, start, closed=(Kept,)):
+        if isinstance(field, Padded):
+            yield path, field
+        elif isinstance(field, Packed):
+            yield from _padded_fields(field.values, path)
 
 
 def _are_out_of_line(left: Padded, right: Padded) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-Path = tuple[Hashable, ...]
+from ..nested import Path
 
 
 @dataclass(repr=False)
