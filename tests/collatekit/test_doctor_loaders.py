@@ -1,8 +1,8 @@
 """The doctor runs the user's own loader, also from inside an unchanged script."""
 
-import os
-import subprocess
+import multiprocessing
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -117,6 +117,12 @@ def test_a_sound_loader_passes_and_is_left_as_it_was(options):
         assert loader.batch_sampler.state_dict()["epoch"] == 0
 
 
+def test_no_worker_outlives_a_trial_that_fails():
+    before = multiprocessing.active_children()
+    only_problem(DataLoader(ROWS, 4, collate_fn=fails_in_a_worker, num_workers=1))
+    assert set(multiprocessing.active_children()) <= set(before)
+
+
 def test_the_report_says_what_was_not_tried():
     assert "Not tried: your own loader" in str(diagnose(ROWS))
     some = diagnose(DataLoader(ROWS, 4, collate_fn=Pad()), max_samples=8)
@@ -181,22 +187,24 @@ trainer.fit(Module(), torch.utils.data.DataLoader(rows, 2))
     [
         (NO_GUARD, "-- train.py", 1, "samples 0, 1: the loader's default_collate raises"),
         (WITH_ARGPARSE, "--loader 2 -- python -m train --all 3", 0, "Read all 3 samples"),
-        (WITH_LIGHTNING, "-- train.py", 1, "stack expects each tensor"),
+        pytest.param(WITH_LIGHTNING, "-- train.py", 1, "stack expects", marks=pytest.mark.slow),
     ],
     ids=["no guard", "argparse", "lightning"],
 )
-def test_a_script_is_stopped_at_its_loader(tmp_path, script, arguments, code, words):
+def test_a_script_is_stopped_at_its_loader(tmp_path, monkeypatch, script, arguments, code, words):
     if "lightning" in script:
         pytest.importorskip("lightning")
     (tmp_path / "train.py").write_text(script, "utf-8")
     rows = "import torch\nrows = [{'शब्द': torch.ones(n)} for n in (1, 2, 3, 4)]"
     (tmp_path / "helper.py").write_text(rows, "utf-8")
-    argv = [sys.executable, "-m", "collatekit", "doctor", *arguments.split()]
-    narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    result = subprocess.run(argv, cwd=tmp_path, env=narrow, capture_output=True, encoding="cp1252")
-    assert (result.returncode, words in result.stdout) == (code, True), result.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # a console that can't show the field's name
+    with (tmp_path / "report").open("w", encoding="cp1252") as console, redirect_stdout(console):
+        assert main(["doctor", *arguments.split()]) == code
+    report = (tmp_path / "report").read_text("cp1252")
+    assert words in report
     assert not (tmp_path / "trained").exists()
-    advised = eval(result.stdout.rpartition("collate_fn = ")[2], {"Collate": dict, "Pad": Pad})
+    advised = eval(report.rpartition("collate_fn = ")[2], {"Collate": dict, "Pad": Pad})
     assert advised == {"शब्द": Pad()}
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import traceback
 from collections.abc import Callable
 from itertools import combinations, islice
 from typing import Any
@@ -142,6 +143,8 @@ class Trial:
         try:
             batches = list(islice(twin, count))
         except Exception as error:
+            # Left to the garbage collector, each worker would later hold the program up for 5 s.
+            traceback.clear_frames(error.__traceback__)
             cause = str(error).strip().rpartition("\n    ")[2].partition("\n")[2] or repr(error)
             return f"The loader works in this process, but not with workers: {Failure.clip(cause)}"
         self.through_workers = len(batches)
