@@ -1,5 +1,7 @@
 import collections
 import dataclasses
+import traceback
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -20,16 +22,37 @@ class Encoding(collections.UserDict):
     pass
 
 
+def slow(*cases):
+    """Cases of one parameter that only `make test-all` runs, as in `[1, *slow(2, 3)]`."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+def slow_except(names, *quick):
+    """The names of a table's cases, of which `make test` runs only the `quick` ones."""
+    return [*quick, *slow(*(name for name in names if name not in quick))]
+
+
 def assert_tensor(actual, expected, dtype):
     assert actual.dtype == dtype
     assert actual.tolist() == expected
 
 
+@contextmanager
+def raises(kind, match=None):
+    """`pytest.raises` for an error from a worker, which must not keep the loader's iterator alive.
+
+    Left to the garbage collector, each of its workers would hold a later test up for 5 seconds.
+    """
+    with pytest.raises(kind, match=match) as caught:
+        yield caught
+    traceback.clear_frames(caught.tb)
+
+
 def assert_refused(collate, samples, *words):
     """The samples are refused in both orders, and the first message holds every word."""
-    with pytest.raises(CollateError):
+    with raises(CollateError):
         collate(samples[::-1])
-    with pytest.raises(CollateError) as caught:
+    with raises(CollateError) as caught:
         collate(samples)
     for word in (*words, "Fix:"):
         assert word in str(caught.value)

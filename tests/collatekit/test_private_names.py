@@ -8,7 +8,7 @@ import torch
 
 from collatekit import Pad, Padded
 
-from .helpers import load
+from .helpers import load, slow
 
 WITHOUT_PRIVATE_NAMES = """
 import sys
@@ -32,7 +32,7 @@ print(type(batch["a"].data).__name__, batch["a"].mask.tolist(), batch["b"].sum()
     "renaming",
     [
         "del torch.utils._pytree; sys.modules['torch.utils._pytree'] = None",
-        "del torch.utils._pytree.register_pytree_node",
+        *slow("del torch.utils._pytree.register_pytree_node"),
     ],
 )
 def test_the_import_and_the_rules_need_no_private_name(renaming):
@@ -42,10 +42,11 @@ def test_the_import_and_the_rules_need_no_private_name(renaming):
 
 
 def test_a_worker_pads_without_the_private_way_to_shared_memory(monkeypatch):
-    monkeypatch.delattr(torch.storage._StorageBase, "_new_shared", raising=False)
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None, raising=False)
     monkeypatch.setattr("collatekit._core.assemble.get_worker_info", object)
     batch = load([torch.ones(50_000), torch.ones(7)], Pad())
     assert batch.data.sum(1).tolist() == [50_000, 7]
+    assert not batch.data.is_shared()
 
 
 def test_a_mask_is_right_inside_torch_funcs_transforms():

@@ -61,6 +61,7 @@ def test_without_workers_a_bare_state_is_exact_even_beside_another_loaders_worke
         for steps, _ in enumerate(load(sampler), 1):
             assert sampler.state_dict() == sampler.state_dict(steps_done=steps)
             assert next_pass(make, sampler.state_dict()) == epoch[steps:]
+        assert steps == len(epoch)
 
 
 def test_a_sampler_inside_a_generator_loses_nothing():
@@ -73,6 +74,7 @@ def test_a_sampler_inside_a_generator_loses_nothing():
     for steps, _ in enumerate(load(Wrapper(), num_workers=2), 1):
         assert next_pass(make, sampler.state_dict()) == epoch
         assert next_pass(make, sampler.state_dict(steps_done=steps)) == epoch[steps:]
+    assert steps == len(epoch)
 
 
 def test_after_a_resume_steps_done_counts_from_there_and_a_larger_count_is_refused():
@@ -86,6 +88,7 @@ def test_after_a_resume_steps_done_counts_from_there_and_a_larger_count_is_refus
         if steps != 6:  # where the sampler has just run out, and only the total is known
             with pytest.raises(ValueError, match=f"at most {steps} batches"):
                 second.state_dict(steps_done=1 + steps)
+    assert steps == len(second) - 1
 
 
 @pytest.mark.parametrize("steps", [-1, 0.5, 1])
@@ -117,7 +120,13 @@ def test_a_resumable_loader_goes_on_with_the_next_batch(workers):
         resumed = load(make(), ResumableLoader)
         resumed.load_state_dict(loader.state_dict())
         assert list(resumed) == (first[steps:] or second)
-    load(SAMPLERS["bucket"](), ResumableLoader).load_state_dict(loader.state_dict())
+    assert steps == len(first)
+
+    # Between epochs, a state fits a sampler of other settings too.
+    other, twin = load(SAMPLERS["bucket"](), ResumableLoader), SAMPLERS["bucket"]()
+    other.load_state_dict(loader.state_dict())
+    twin.set_epoch(1)
+    assert list(other) == list(twin)
 
 
 def test_a_resumable_loader_refuses_a_sampler_that_has_no_state():

@@ -80,8 +80,8 @@ def test_a_budget_is_mostly_used():
 
 def test_clusters_of_size_are_never_mixed():
     sizes = [5, 500] * 32
-    for batch in BucketBatchSampler(sizes, batch_size=8):
-        assert len({sizes[index] for index in batch}) == 1
+    batches = [[sizes[i] for i in batch] for batch in BucketBatchSampler(sizes, batch_size=8)]
+    assert sorted(batches) == [[5] * 8] * 4 + [[500] * 8] * 4
 
 
 @pytest.mark.parametrize("sizes", [LENGTHS, IMAGES, range(1000, 1400), [7] * 400])

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from collatekit import Pad, Padded, UnsupportedOperation, masked
 from collatekit.masking.trials import on_trial
 
+from ..helpers import slow
 from .helpers import Model, assert_exact_in_time, assert_same, pad_time, sequences
 
 
@@ -250,7 +251,7 @@ def by_packing(m, x, lengths):
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
 @pytest.mark.parametrize("forward", [by_zip, by_own_mask, by_packing])
-@pytest.mark.parametrize("lengths", [(2, 5, 4), (5, 2, 4)])
+@pytest.mark.parametrize("lengths", [(2, 5, 4), *slow((5, 2, 4))])
 def test_each_sample_gets_its_own_length(forward, kind, lengths):
     attention = nn.MultiheadAttention(3, 1, batch_first=True)
     model = Model(forward, attention=attention, rnn=nn.GRU(3, 3))
@@ -366,16 +367,18 @@ def test_the_advice_holds_for_batches_in_which_other_modules_of_the_class_are_re
 
 def test_threads_get_their_own_results_and_leave_the_model_as_it_was():
     def meet(m, x):
-        if is_real[0] and x.shape[1] == 2:
+        if threading.get_ident() not in have_met:  # once, since later calls may hold a lock
+            have_met.add(threading.get_ident())
             both_inside.wait(60)
         return Loop()(x)
 
-    model, both_inside, is_real = Model(meet), threading.Barrier(2), [False]
+    model, both_inside, have_met = Model(meet), threading.Barrier(2), {threading.get_ident()}
     wrapped, batches = masked(model, alone=""), [sequences((2, n)) for n in (3, 4)]
     wrapped(pad_time(batches[0]))
-    is_real[0] = True
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda samples: wrapped(pad_time(samples)).unbind(), batches))
+    assert len(have_met) == 3
+    assert not both_inside.broken  # a trial would swallow the barrier's error
     assert "forward" not in vars(model)
     torch.testing.assert_close(outputs, [[Loop()(x[None])[0] for x in own] for own in batches])
 

@@ -6,22 +6,27 @@ The batch size, the lengths and the fixed sizes all come from 1 to 4, so that th
 import copy
 import random
 import warnings
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import assume, event, given, settings
-from hypothesis import strategies as st
+from hypothesis import settings
 from torch import nn
 
 from collatekit import Collate, Pad, masked, predict
 
+from ..helpers import slow
 from .helpers import assert_same, sequences
 from .programs import STEPS, Program
 
 # Layouts change often, so that the other steps meet many.
 NAMES = [*STEPS, "merge", "merge", "permute", "permute", "large_gains"]
-SEEDS = st.integers(0, 2**32)
-FEWER = settings(max_examples=settings().max_examples // 3)
+COUNT = settings().max_examples  # which --sweep sets
+
+
+def seeds(count, quick):
+    """One program for each seed. `make test` runs the first `quick` of them."""
+    return pytest.mark.parametrize("seed", [*range(quick), *slow(*range(quick, count))])
 
 
 class Case:
@@ -62,11 +67,12 @@ class Case:
 
 def each_alone(program, samples):
     outputs = [program(x[None], other[None])[0] for x, other in samples]
-    assume(all(output.abs().max() < 1e4 for output in outputs))
+    if not all(output.abs().max() < 1e4 for output in outputs):
+        pytest.skip("this program's outputs are too large to compare")
     return outputs
 
 
-@given(SEEDS)
+@seeds(COUNT, quick=15)
 def test_a_random_program_gives_each_sample_what_it_gives_alone(seed):
     case = Case(seed, most_steps=24)
     case.check(masked(case.program))
@@ -79,8 +85,7 @@ def outputs_and_gradient(program, outputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@FEWER
-@given(seed=SEEDS)
+@seeds(COUNT // 3, quick=2)
 def test_in_low_precision_it_is_as_near_to_the_truth_as_the_sample_alone(dtype, seed):
     case = Case(seed, most_steps=24)
     program, samples = copy.deepcopy(case.program).to(dtype), case.samples()
@@ -101,10 +106,11 @@ def test_in_low_precision_it_is_as_near_to_the_truth_as_the_sample_alone(dtype, 
 class Around(nn.Module):
     def __init__(self, program):
         super().__init__()
-        self.program = program
+        # A `Program` keeps notes in its attributes. If runs outside changed those, each batch
+        # would get a graph of its own. If this run did, it wouldn't be traced at all.
+        self.program = copy.copy(program)
 
     def forward(self, x, other):
-        # On a copy: a `Program` keeps notes in its attributes, and so wouldn't be traced.
         return copy.copy(self.program)(x, other)
 
 
@@ -124,8 +130,7 @@ class WithAHead(nn.Module):
 
 
 @pytest.mark.parametrize("alone", ["", "program"])
-@FEWER
-@given(seed=SEEDS)
+@seeds(COUNT // 3, quick=3)
 def test_it_does_so_with_a_part_or_the_whole_run_alone(alone, seed):
     case = Case(seed, most_steps=8)
     case.program = WithAHead(case.program, case.draw.randint(1, 4), case.draw.random() < 0.5)
@@ -136,13 +141,13 @@ def test_it_does_so_with_a_part_or_the_whole_run_alone(alone, seed):
 
 
 @pytest.mark.parametrize("is_masked", [True, False])
-@pytest.mark.filterwarnings("ignore:predict")
-@FEWER
-@given(seed=SEEDS)
+@seeds(COUNT // 3, quick=2)
 def test_predict_does_so_with_or_without_masked(is_masked, seed):
     def forward(model, batch):
         return model(*batch) if is_masked else model(*(field.data for field in batch))
 
+    # Without padding predict is exact whatever `masked` does, so only a bare model may end there.
+    warnings.filterwarnings("error" if is_masked else "ignore", "predict ran without padding")
     case = Case(seed, most_steps=8)
     model = WithAHead(case.program, case.draw.randint(1, 4), case.draw.random() < 0.5)
     samples = [sample for _ in range(4) for sample in case.samples()]
@@ -156,13 +161,23 @@ def test_predict_does_so_with_or_without_masked(is_masked, seed):
     torch.testing.assert_close(results, each_alone(model, samples), rtol=1e-4, atol=1e-4)
 
 
-@settings(max_examples=settings().max_examples // 5)  # tracing takes long
-@given(SEEDS)
-def test_a_graph_that_was_traced_on_other_sizes_does_so_too(seed):
-    case = Case(seed, most_steps=4)
-    wrapped = masked(Around(case.program), compile={"disable": True})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+@seeds(COUNT // 5, quick=2)  # tracing takes long
+def test_a_graph_that_was_traced_on_other_sizes_does_so_too(seed, monkeypatch, recwarn):
+    """Three programs in ten can't be traced, and say so. Then the next one is tried."""
+
+    def run(graph, *inputs):
+        runs.append(graph)
+        return graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda graph, **options: partial(run, graph))
+    warnings.simplefilter("always")
+    for attempt in range(20):
+        case, runs = Case(20 * seed + attempt, most_steps=4), []
+        wrapped = masked(Around(case.program), compile=True)
+        recwarn.clear()
         for _ in range(3):
             case.check(wrapped, size=6)
-    event(str(caught[0].message).partition(": ")[2][:60] if caught else "traced")
+        if not any("uncompiled" in str(warning.message) for warning in recwarn):
+            break
+    assert len(runs) == 3, "the batches didn't go through a graph"
+    assert len(set(runs)) == 1, "a batch was traced anew"

@@ -98,19 +98,19 @@ def test_a_total_that_does_not_reach_the_samples_values_is_fine(name):
 
 
 @pytest.mark.parametrize(
-    "loss",
+    ("loss", "words"),
     [
-        lambda x: x.sum() / x.size(1),
-        lambda x: x.sum() / (len(x) * x.size(1)),
-        lambda x: x - x.sum((0, 1)) / (len(x) * x.size(1)),
-        lambda x: x.sum() / math.prod(x.shape),
-        lambda x: x.sum() / (x.numel() - x.size(1)),
-        lambda x: x / x.numel() ** 0.5,
-        lambda x: x.sum((0, 1)) / torch.tensor(x.numel()),
+        (lambda x: x.sum() / x.size(1), "each sample's own size"),
+        (lambda x: x.sum() / (len(x) * x.size(1)), "each sample's own size"),
+        (lambda x: x - x.sum((0, 1)) / (len(x) * x.size(1)), "each sample's own size"),
+        (lambda x: x.sum() / math.prod(x.shape), "each sample's own size"),
+        (lambda x: x.sum() / (x.numel() - x.size(1)), "needs one number"),
+        (lambda x: x / x.numel() ** 0.5, "a number that counts the whole batch"),
+        (lambda x: x.sum((0, 1)) / torch.tensor(x.numel()), "tensor has no handler"),
     ],
 )
-def test_a_count_that_is_neither_the_samples_nor_the_batchs_is_refused(loss):
-    with pytest.raises(UnsupportedOperation):
+def test_a_count_that_is_neither_the_samples_nor_the_batchs_is_refused(loss, words):
+    with pytest.raises(UnsupportedOperation, match=words):
         masked(Model(lambda m, x: loss(x)))(pad_time(sequences()))
 
 

@@ -34,6 +34,7 @@ def test_a_masked_module_may_be_part_of_a_masked_model(alone):
     assert masked(model, alone=alone)(Pad()(SAMPLES)).tolist() == [[5.5], [2.5]]
 
 
+@pytest.mark.filterwarnings("error:masked")  # no quiet fall back to uncompiled
 @pytest.mark.parametrize("options", [{}, {"alone": ""}, {"compile": {"disable": True}}])
 def test_a_ragged_output_has_its_padding_on_the_inputs_side(options):
     model = Model(lambda m, x, y: (x.cumsum(1), y * 2, x[:, 1:]))
