@@ -2,8 +2,6 @@ import copy
 import json
 import pickle
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -59,6 +57,7 @@ def test_columns_give_the_batch_or_the_error_that_rows_give(name, rule, indices,
     collate, rows = Collate({"x": rule} if rule else None), table.to_pylist()
     fast = outcome(collate, ArrowDataset(table).__getitems__(indices))
     assert_same(fast, outcome(collate, [rows[index] for index in indices]))
+    assert rule != Keep() or not isinstance(fast, str), "Keep() takes any column"
 
 
 def test_no_python_runs_per_sample(monkeypatch):
@@ -113,11 +112,6 @@ def test_a_damaged_file_is_named(tmp_path):
     (tmp_path / "cut.parquet").write_bytes(b"PAR1 and no more")
     with pytest.raises(ValueError, match=r"cut\.parquet can't be read"):
         ArrowDataset(tmp_path / "cut.parquet")
-
-
-def test_collatekit_alone_does_not_import_pyarrow():
-    program = "import sys, collatekit; print('pyarrow' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 
 
 ROWS = [{"input_ids": [n] * (1 + n % 3), "label": n} for n in range(6)]

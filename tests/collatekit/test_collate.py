@@ -205,11 +205,12 @@ def test_the_repr_is_the_call():
     )
 
 
-def test_the_folder_works_when_copied_under_another_name(tmp_path):
+def test_a_copy_of_the_folder_works_under_another_name_and_loads_no_optional_package(tmp_path):
     shutil.copytree(Path(collatekit.__file__).parent, tmp_path / "vendored")
     program = (
         "import sys; sys.modules.update(dict.fromkeys(['collatekit', 'pandas', 'PIL']))\n"
         "from vendored import Collate, Pad\n"
+        "assert 'pyarrow' not in sys.modules\n"
         "print(Collate({'x': Pad()})([{'x': [1], 'p': 1j}, {'x': [], 'p': 1}])['x'].data.tolist())"
     )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)

@@ -18,7 +18,7 @@ from image_variable_size.broken import two_samples
 from seq2seq_translation.broken import sentence_pairs
 from sparse_tuples.broken import six_records
 
-from .helpers import Encoding, Item
+from .helpers import Encoding, Item, slow
 
 RGB = [ones(3, 5 + i, 20 - i) for i in range(8)]
 
@@ -187,9 +187,13 @@ def test_every_collate_error_about_samples_points_to_the_doctor():
         Collate()([ones(1), ones(2)])
 
 
-def test_the_installed_command_finds_a_module_in_the_current_folder(tmp_path):
+INSTALLED = [Path(sysconfig.get_path("scripts"), "collatekit")]
+
+
+@pytest.mark.parametrize("command", [INSTALLED, *slow([sys.executable, "-m", "collatekit"])])
+def test_the_command_finds_a_module_in_the_current_folder(tmp_path, command):
     (tmp_path / "mine.py").write_text("data = [[1]] * 2500 + [None]")
-    argv = [Path(sysconfig.get_path("scripts"), "collatekit"), "doctor", "mine:data", "--all"]
+    argv = [*command, "doctor", "mine:data", "--all"]
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1
     assert "sample 2500: is None" in result.stdout

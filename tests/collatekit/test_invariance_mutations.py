@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from collatekit import Collate, Pack, Pad, check_invariance
 from recipes import causal_lm
 
+from .helpers import slow
+
 D, WORDS = 8, 12
 COLLATE = Collate({"ids": Pad(), "labels": Pad(-100)})
 
@@ -163,7 +165,7 @@ def test_each_planted_leak_is_caught(leak, ends):
 
 
 @pytest.mark.parametrize("ends", RIGHT)
-@pytest.mark.parametrize("lengths", [(7, 5, 3, 2), (1, 4), (3, 3, 6)])
+@pytest.mark.parametrize("lengths", [(7, 5, 3, 2), *slow((1, 4), (3, 3, 6))])
 def test_no_right_model_is_blamed(ends, lengths):
     report = check_invariance(Tagger(None, ends), make_samples(lengths), COLLATE)
     assert report.ok, report
@@ -267,7 +269,7 @@ def test_packed_documents_that_leak_get_advice_on_their_boundaries():
     assert "document boundaries" in str(report)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("attention", ["sdpa", *slow("eager")])
 def test_a_real_llama_passes_with_its_mask_and_is_told_of_it_without(attention):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from collatekit import CollateError, Keep, Pack, Packed, Pad, attend, attention, masked
 from tests.helpers import TOLERANCE
 
+from .helpers import slow
+
 METHODS = ["sum", "mean", "amax", "softmax"]
 LAYOUTS = [  # the rule, a sample's shape from two sizes, and its ragged dims
     (Pad(torch.nan), lambda a, _: (a,), (0,)),
@@ -46,9 +48,10 @@ def test_each_sample_pools_as_it_does_alone(method, layout, sizes):
     rule, shape, dims = layout
     # Rounded, for ties and for maxima of 0. Mostly below any padding of 0.
     samples = [(torch.randn(shape(*s)).round() - 1).double().requires_grad_() for s in sizes]
-    with torch.autograd.set_detect_anomaly(True):
-        pooled = getattr(rule(samples), method)().unbind()
-        assert_same_with_gradients(pooled, [by_torch(method, x, dims) for x in samples], samples)
+    pooled = getattr(rule(samples), method)().unbind()
+    alone = [by_torch(method, x, dims) for x in samples]
+    with torch.autograd.set_detect_anomaly(True):  # no NaN on the way back, not even in the padding
+        assert_same_with_gradients(pooled, alone, samples)
 
 
 @both_rules
@@ -160,7 +163,7 @@ def test_attention_on_a_gpu_equals_the_cpus(causal):
     assert_close(on_gpu, attention(x, x, x, causal=causal).values, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize("length", [10**6, 2 * 10**7])
+@pytest.mark.parametrize("length", [10**6, *slow(2 * 10**7)])
 def test_a_long_packed_sample_adds_up_as_exactly_as_a_padded_one(length):
     batch = Pack()([torch.ones(3), torch.full((length,), 0.1), torch.ones(0), torch.ones(70)])
     assert_close(batch.mean(), torch.tensor([1, 0.1, 0, 1]), rtol=2e-6, atol=0)

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 from collatekit import Collate, CollateError, Maybe, MicroBatches, Pack, Pad, Stack, masked, predict
 
+from .helpers import slow
+
 pytestmark = pytest.mark.filterwarnings("error:predict ran")
 
 NOTHING = nn.Identity()
@@ -368,9 +370,10 @@ STEPS = [
     lambda net, x: (net(x).argmax(2), 0),
     lambda net, x: (net(x).argmax(1), 0),
 ]
+QUICK = 4
 
 
-@pytest.mark.parametrize("step", STEPS, ids=range(len(STEPS)))
+@pytest.mark.parametrize("step", [*STEPS[:QUICK], *slow(*STEPS[QUICK:])], ids=range(len(STEPS)))
 @given(seed=st.integers(0, 2**32))
 def test_any_model_gives_what_it_gives_alone_though_all_sizes_coincide(step, seed):
     rng = random.Random(seed)

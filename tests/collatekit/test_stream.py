@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from collatekit import BucketStream, Pad
 
+from .helpers import raises
+
 SAMPLES = [[index] * (1 + index * 7 % 20) for index in range(200)]
 
 
@@ -92,7 +94,7 @@ def test_workers_read_each_line_of_an_open_file_once_and_refuse_a_second_pass(tm
     with (tmp_path / "lines").open() as file:
         loader = in_two_workers(BucketStream(wrap(file), len, budget=4000))
         assert sorted(itertools.chain(*loader)) == sorted(lines)
-        with pytest.raises(ValueError, match="used up"):
+        with raises(ValueError, match="used up"):
             list(loader)
 
 

@@ -77,6 +77,7 @@ def test_the_gradient_is_that_of_one_process_on_the_joined_batch(launch, way, mo
     fixed, model, _ = one_process(folder, way, monkeypatch)
     runs = [rank[f"{way}, no dropout"] for rank in seen]
     usual = 25 / checkpoint_of(folder / way)["training"]["steps"]  # training samples per step
+    assert len(runs[0]["steps"]) == 2  # as many as were written down
     for steps in zip(*(run["steps"] for run in runs), strict=True):
         model.load_state_dict(steps[0]["weights"])
         pieces = [part for step in steps for part in step["parts"]]
@@ -117,11 +118,7 @@ def test_a_resumed_run_ends_with_the_same_weights(launch):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_the_command_itself_runs_under_torchrun(launch):
-    example, argv = command(launch[0], "records", "command", "--epochs", 1)
-    assert "in 2 processes" in torchrun(f"{example}.fixed", *argv)
-
-
+@pytest.mark.slow
 def test_two_nodes_train_as_two_processes_do_and_need_a_shared_folder_to_resume(launch, tmp_path):
     folder, disks = launch[0], [tmp_path / "first", tmp_path / "second"]
     for disk in disks:
@@ -131,8 +128,10 @@ def test_two_nodes_train_as_two_processes_do_and_need_a_shared_folder_to_resume(
     options = "--data", "pairs.csv", "--budget", 150, "--epochs", 2, "--out", "run"
     options += "--device", "cpu"
 
-    for node in torchrun_nodes(disks, module, *options):
+    nodes = torchrun_nodes(disks, module, *options)
+    for node in nodes:
         assert node.returncode == 0, node.stderr[-4000:]
+    assert "in 2 processes" in nodes[0].stdout
     assert not (disks[1] / "run").exists()
     runs = [checkpoint_of(run)["training"] for run in (disks[0] / "run", folder / "straight")]
     torch.testing.assert_close(runs[0]["weights"], runs[1]["weights"], rtol=0, atol=0)

@@ -11,6 +11,8 @@ from collatekit import Pad
 from . import train_in_a_group as script
 from .helpers import torchrun
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("group")]  # so that it launches once
+
 EVERY = list(range(len(script.DATASET)))
 
 

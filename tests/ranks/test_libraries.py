@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from collatekit import BucketBatchSampler, Collate, Pack, Pad
+from tests.collatekit.helpers import slow
 
 from .helpers import torchrun
 
@@ -39,7 +40,7 @@ def test_lightning_reshuffles_and_validates_every_epoch(script):
     assert len({tuple(seen) for seen in module.seen["train"].values()}) == 4
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, *slow(1)])
 @pytest.mark.parametrize("saved", ["after an epoch", "after validation", "last step", "mid-epoch"])
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_resumes_with_the_next_batch(script, tmp_path, saved, workers):
@@ -67,6 +68,7 @@ def test_a_state_under_accelerates_loader_loses_nothing_though_it_reads_a_batch_
         seen += batch.tolist()
         resumed.load_state_dict(sampler.state_dict())
         assert sorted({*seen, *chain(*resumed)}) == EVERY
+    assert sorted(seen) == EVERY
 
 
 def test_accelerate_reshuffles(script):
@@ -75,6 +77,7 @@ def test_accelerate_reshuffles(script):
     assert sorted(index for batch in second for index in batch) == EVERY
 
 
+@pytest.mark.slow
 def test_with_two_processes_neither_library_loses_a_sample(script, tmp_path):
     torchrun(script.__name__, tmp_path)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]

@@ -1,5 +1,5 @@
 """`masked(model, compile=True)`. Most tests run the traced graph as it is, since the C++ compiler
-takes long. One tiny net goes through it, and with `--inductor` all of them do.
+takes long. In `make test-all` one tiny net goes through it, and with `--inductor` all of them do.
 """
 
 import copy
@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from collatekit import Pad, Padded, UnsupportedOperation, masked
 from collatekit.masking import compiling, tape
 
+from ..helpers import slow, slow_except
 from .helpers import NETS, Encoder, Model, Net, images, pad, sequences, tokens, unsettle
 from .test_models import small_net
 from .test_operations import Swish
@@ -81,19 +82,21 @@ def batches(count=3, size=16, **options):
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize("name", slow_except(NETS, "nearest u-net", "transformer"))
 def test_outputs_gradients_and_statistics_equal_the_uncompiled_ones(name, training, request):
     build, draw, collate = NETS[name]
     model, options = unsettle(build()).train(training), request.config.getoption("--inductor")
     assert_as_uncompiled(model, [collate(draw(seed)) for seed in range(3)], options or TRACED)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_a_tiny_net_goes_through_the_real_compiler():
     layers = [nn.Conv2d(4, 2, 3, padding=1), nn.BatchNorm2d(2), nn.MaxPool2d(3, 2, 1)]
     assert_as_uncompiled(unsettle(nn.Sequential(*layers)), batches(), options=True)
 
 
+@pytest.mark.slow
 def test_it_compiles_once_for_each_shape_and_mode_and_never_for_new_sizes():
     backend, model = Backend(), small_net().float()
     model = masked(model, compile={"backend": backend, "fullgraph": True})
@@ -107,7 +110,7 @@ def test_it_compiles_once_for_each_shape_and_mode_and_never_for_new_sizes():
     assert (backend.graphs, backend.calls) == (9, 36)
 
 
-@pytest.mark.parametrize("name", ["resnet", "bilinear u-net", "transformer"])
+@pytest.mark.parametrize("name", ["transformer", *slow("resnet", "bilinear u-net")])
 def test_a_first_batch_with_no_padding_gives_a_graph_for_all_sizes(name):
     build, draw, collate = NETS[name]
     later = collate(draw(0))
@@ -116,7 +119,7 @@ def test_a_first_batch_with_no_padding_gives_a_graph_for_all_sizes(name):
     assert_as_uncompiled(unsettle(build()).eval(), [full, later])
 
 
-@pytest.mark.parametrize("name", ["resnet", "transformer"])
+@pytest.mark.parametrize("name", ["transformer", *slow("resnet")])
 def test_autocast_gives_what_it_gives_uncompiled(name):
     build, draw, collate = NETS[name]
     model, batch = build().eval(), collate(draw(0))
@@ -126,7 +129,7 @@ def test_autocast_gives_what_it_gives_uncompiled(name):
     torch.testing.assert_close(got, expected, rtol=0.03, atol=0.03)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.inference_mode, *slow(torch.no_grad)])
 def test_it_runs_without_gradients(mode):
     with mode():
         assert_as_uncompiled(small_net().eval(), batches(side="left"))
@@ -167,6 +170,7 @@ class Slotted:
     scale: float = 1.0
 
 
+@pytest.mark.slow
 def test_it_follows_changes_to_all_that_the_model_reads(monkeypatch):
     def times_a_global(x):
         return x * TEMPERATURE * SETTINGS["scales"][0] * float(SETTINGS["table"][0])
@@ -396,7 +400,7 @@ UNTRACEABLE = {
 }
 
 
-@pytest.mark.parametrize("reason", UNTRACEABLE)
+@pytest.mark.parametrize("reason", slow_except(UNTRACEABLE, "reads a tensor's values", "hooks"))
 def test_a_model_that_cannot_be_traced_runs_uncompiled_with_one_warning(reason):
     model, data, results = UNTRACEABLE[reason]().double(), batches() + batches(1, 12), []
     with warnings.catch_warnings(record=True) as caught:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from collatekit import Pad, Padded, UnsupportedOperation, masked
 
+from ..helpers import slow, slow_except
 from .helpers import Net, assert_exact, images, pad, unsettle
 
 models = torchvision.models
@@ -62,18 +63,21 @@ def small_net():
     return unsettle(nn.Sequential(*block, *head))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "resnet", "mobilenet", "convnext"))
 def test_each_torchvision_family_is_exact(family):
     sizes = [(75, 91), (93, 77)] if family in ("alexnet", "inception") else [(33, 47), (51, 35)]
     assert_exact(unsettle(FAMILIES[family]()).eval(), images(sizes, channels=3))
 
 
-@pytest.mark.parametrize("name", ["convnextv2_atto", "tf_mobilenetv3_small_075", "skresnet18"])
+@pytest.mark.parametrize(
+    "name", ["tf_mobilenetv3_small_075", *slow("convnextv2_atto", "skresnet18")]
+)
 def test_timm_models_are_exact(name):
     model = pytest.importorskip("timm").create_model(name, num_classes=3)
     assert_exact(unsettle(model).eval(), images([(33, 47), (50, 36)], channels=3))
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet_is_exact_on_real_images(real_data):
     timm = pytest.importorskip("timm")
     try:
@@ -212,6 +216,7 @@ def one_rank(rank, folder, model, samples):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="names the loopback interface")
 def test_distributed_data_parallel_averages_exact_gradients_compiled_or_not(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

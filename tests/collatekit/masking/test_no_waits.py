@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from collatekit import Collate, Pack, Pad, attention, masked, to_device, uncollate
 from collatekit._core import devices
 
+from ..helpers import slow
 from .helpers import NETS, PICTURES, Model, Net, sequences, tokens
 from .test_compile import TRACED, flat
 
@@ -71,7 +72,9 @@ def test_a_training_step_reads_nothing_back_and_no_copy_blocks(name):
     assert set(train_on_meta(masked(build()), collate(draw(0)))) == {False}
 
 
-@pytest.mark.parametrize("name", ["resnet", "bilinear u-net", "u-net that pads", "transformer"])
+@pytest.mark.parametrize(
+    "name", ["transformer", *slow("resnet", "bilinear u-net", "u-net that pads")]
+)
 def test_a_traced_step_sends_only_the_sizes(name):
     build, draw, collate = MODELS[name]
     model = masked(build().double().to("meta"), compile=TRACED)

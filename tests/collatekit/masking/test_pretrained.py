@@ -5,6 +5,7 @@ import torch
 
 from collatekit import Pad, masked
 
+pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
 
 SENTENCES = ["The signs at the crossing were hard to read in the rain.", "It rained."]
