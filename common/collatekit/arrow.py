@@ -18,10 +18,19 @@ from ._core.records import is_from
 
 
 class ArrowDataset(Dataset[dict[str, Any]]):
-    """A sample is a row, as a dict of Python values. `Collate` gets whole columns instead.
+    """A dataset whose samples are the rows of a table, each as a dict of Python values.
 
-    An uncompressed Arrow file is memory-mapped, and may be larger than memory. Parquet is decoded
-    into memory once; forked workers share that without copying it.
+    `Collate` gets whole columns instead, and makes the same batch with no Python per sample. That
+    holds for columns of numbers or of flat lists of numbers, with no nulls, under `Pad`, `Pack`,
+    `Stack` or no rule. As for any Python numbers, batches are int64 and float32 unless a rule has
+    a `dtype`. A subclass that overrides `__getitem__` is obeyed, and loses the fast way.
+
+    Args:
+        table_or_path: An Arrow table, or the path of an Arrow or Parquet file. An uncompressed
+            Arrow file is memory-mapped, and may be larger than memory. Other files are decoded
+            into memory once, and forked workers share that. Each chunk that a batch touches costs
+            a call, so write few, large ones. For a `datasets.Dataset`, pass
+            `dataset.with_format("arrow")[:]`.
 
     >>> from collatekit import Collate, Pack
     >>> dataset = ArrowDataset(pa.table({"ids": [[5, 6], [7], [8, 9]], "y": [0, 1, 0]}))
@@ -71,7 +80,10 @@ class ArrowDataset(Dataset[dict[str, Any]]):
         return self._rows(indices)
 
     def lengths(self, column: str) -> np.ndarray:
-        """[N], the length of each list or text in a column: `sizes` for `BucketBatchSampler`."""
+        """Return the length of each list or text in the named `column`, as an array [N].
+
+        These are the `sizes` for a `BucketBatchSampler`. A null has length 0.
+        """
         if column not in self.table.column_names:
             raise KeyError(f"There is no column {column!r}, only {self.table.column_names}.")
         try:

@@ -11,9 +11,21 @@ from .containers import Packed
 
 
 def attention(q: Packed, k: Packed, v: Packed, *, causal: bool = False) -> Packed:
-    """Scaled dot-product attention on values [N, heads, D], in which no sample sees another.
+    """Scaled dot-product attention on packed samples, in which no sample sees another.
 
-    Each sample gets what `F.scaled_dot_product_attention` gives it alone, or 0 if it has no keys.
+    It makes one call to torch for each sample. On an Ampere or later GPU it makes one call in
+    all, given half precision, a D that is a multiple of 8 up to 128, no empty sample, and with
+    `causal` as many keys as queries.
+
+    Args:
+        q: The queries, as a `Packed` with values [N, heads, D].
+        k: The keys of the same samples, in the same form. Their lengths may differ from `q`'s.
+        v: The values, with the lengths of `k`.
+        causal: Whether query i of a sample sees only that sample's keys up to i.
+
+    Returns:
+        A `Packed` with the offsets of `q`. Each sample has what `F.scaled_dot_product_attention`
+        gives it alone, or 0 if it has no keys.
 
     >>> from collatekit import Pack
     >>> x = Pack()([torch.ones(2, 1, 4), torch.zeros(3, 1, 4)])

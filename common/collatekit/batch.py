@@ -16,7 +16,14 @@ Device = torch.device | str | int
 
 
 def uncollate(batch: Any) -> list[Any]:
-    """The inverse of `Collate`: a list of samples, with the padding gone.
+    """Take a batch apart again. This is the inverse of `Collate`.
+
+    Args:
+        batch: A tensor, an array, a `Padded`, a `Packed`, a `PackedSequence` or a list of
+            samples, or a dict, tuple or dataclass of those, nested in any way.
+
+    Returns:
+        A list of samples in the batch's structure, with the padding gone.
 
     >>> from collatekit import Collate, Pad
     >>> uncollate(Collate({"ids": Pad()})([{"ids": [1, 2], "tag": "a"}, {"ids": [3], "tag": "b"}]))
@@ -72,9 +79,21 @@ def _split_record(batch: Any) -> list[Any] | None:
 
 
 def to_device(batch: Any, device: Device, non_blocking: bool = False) -> Any:
-    """A batch of the same structure, with its tensors on `device`. `Padded.sizes` stay behind.
+    """Move a whole batch to a device.
 
-    `non_blocking` takes effect on CUDA only, since elsewhere such a copy can give wrong values.
+    Args:
+        batch: Tensors, and anything else with a `to` method, in dicts, lists, tuples or
+            dataclasses. Other values, such as text, are passed on.
+        device: Where they go. The `sizes` of a `Padded` and the `batch_sizes` of a
+            `PackedSequence` stay on the CPU.
+        non_blocking: Whether to copy without waiting. This takes effect on CUDA only, since
+            elsewhere such a copy can give wrong values.
+
+    Returns:
+        A batch of the same structure.
+
+    >>> to_device({"x": torch.ones(2), "name": ["a", "b"]}, "meta")
+    {'x': tensor(..., device='meta', size=(2,)), 'name': ['a', 'b']}
     """
     options = {"non_blocking": True} if non_blocking and allows_non_blocking(device) else {}
     return map_method(batch, "to", device, **options)

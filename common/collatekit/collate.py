@@ -37,9 +37,43 @@ _STACKED = {Tensor, int, float, bool}
 class Collate(Rule[Any]):
     """A picklable `collate_fn` that keeps the sample's structure and applies a rule per field.
 
-    `rules` maps paths ("x", "meta.boxes", 0, "0.2", a tuple of keys) to rules, or is one rule for
-    the whole sample. `skip_none` drops samples that are None. For `model(**batch)`, `plain` gives
-    bare tensors, and `masks` maps a field's path to a key for its mask.
+    A sample may be a dict or any other mapping, a tuple, a list, a namedtuple, a dataclass, an
+    attrs class or a pydantic model, nested in any way. A pandas row becomes a dict.
+
+    A field with no rule is never padded. It is stacked as `default_collate` does it, except that:
+
+    - A list inside a sample is one value, and is never transposed. Lists of numbers or tensors
+      are stacked. Other lists, and lists that are empty in every sample, are kept per sample.
+    - Tuples are records, which means that each position is a field, and they stay tuples. A list
+      is a record if a rule's path enters it, or if it is the sample itself and holds anything but
+      numbers of one type.
+    - An attrs object, a pydantic model or a pandas Series of numbers is a record if a rule's path
+      enters it, or if it is the sample itself. So is a pydantic model inside such a model.
+      Elsewhere the objects are kept in a list, and the Series is a sequence of numbers.
+    - Text, paths, dates and other objects are kept in a list.
+    - Sparse tensors are stacked into a sparse COO tensor.
+
+    The rules take tensors, NumPy arrays, lists, pandas Series and PIL images. An image becomes
+    [C, H, W] in its own mode and depth. A tensor subclass becomes a plain tensor, since its
+    metadata is one sample's. An empty sample takes its dtype and other dims from its batch mates,
+    so give the rule a `dtype` if a whole batch can be empty.
+
+    Nothing is broadcast, dropped or cut. Python floats, and integers among floats, take torch's
+    default dtype unless the rule has a `dtype`. Where that would merge large values such as
+    timestamps, or where any other default could spoil the data, a `CollateError` says what to pass.
+
+    `DataLoader(pin_memory=True)` silently skips a dataclass, so give yours a `pin_memory` method.
+
+    Args:
+        rules: A dict from a field's path to its rule, or one rule for the whole sample. A path is
+            a key ("x" or 0), keys joined by dots ("meta.boxes" or "0.2"), or a tuple of keys. A
+            rule is `Pad`, `Pack`, `Resize`, `Stack`, `Keep`, `Maybe`, another `Collate`, or any
+            function that takes the list of the field's values.
+        skip_none: Whether to drop the samples that are None. If none is left, the batch is None.
+        plain: Whether to give bare tensors in place of `Padded` and `Packed`, for `model(**batch)`.
+            A `Maybe` field that no sample has is then None, unless it has a `shape`.
+        masks: A dict from a field's path to the key under which its bool mask goes beside it, as
+            in {"input_ids": "attention_mask"}. The mask of a packed field is [B, longest].
 
     >>> from collatekit import Pad
     >>> batch = Collate({"ids": Pad()})([{"ids": [5, 6], "y": 1}, {"ids": [7], "y": 0}])
@@ -76,6 +110,7 @@ class Collate(Rule[Any]):
         return {"skip_none": self.skip_none, "plain": self._form.plain, "masks": masks}
 
     def __call__(self, values: Sequence[Any]) -> Any:
+        """Return the batch for `values`, which is a list of samples."""
         return self._form(self._with_containers(values))
 
     def collate(self, values: list[Any], place: Place) -> Any:

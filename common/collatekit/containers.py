@@ -36,6 +36,15 @@ class _NoTensor(Container, Pooling):
         dtype: torch.dtype | None = None,
         non_blocking: bool = False,
     ) -> Self:
+        """Return the batch with its tensors moved or cast.
+
+        The `sizes` of a `Padded` stay on the CPU. The `offsets` of a `Packed` move with its values.
+
+        Args:
+            device: Where the batch goes. As for a tensor, a dtype may stand here instead.
+            dtype: The new dtype of the data or the values.
+            non_blocking: Whether to copy without waiting, which takes effect on CUDA only.
+        """
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         return self._to(device, dtype, non_blocking and allows_non_blocking(device))
@@ -54,12 +63,21 @@ class _NoTensor(Container, Pooling):
 # Dataclasses, since those are what Lightning looks into, for the batch size and for floats to cast.
 @dataclass(eq=False, repr=False)
 class Padded(_NoTensor):
-    """Samples padded to one shape, with the size that each really has.
+    """Samples padded to one shape, with the size that each really has. `Pad` makes these.
 
-    data   [B, *padded sample shape]
-    sizes  [B, len(dims)], int64. It stays on the CPU when the data moves.
-    dims   the dims of one sample that were padded
-    side   the side that the padding is on
+    `len()` is the number of samples. It is a dataclass and a pytree, and `torch.load` reads it
+    once collatekit is imported.
+
+    Args:
+        data: The padded tensor, [B, *padded sample shape].
+        sizes: Each sample's real size in each of `dims`, as int64 [B, len(dims)]. It stays on the
+            CPU when the data moves.
+        dims: The dims of one sample that were padded, so not counting the batch dim.
+        side: The side that the padding is on, "right" or "left".
+
+    >>> batch = Padded(torch.tensor([[1.0, 3.0], [5.0, 0.0]]), sizes=torch.tensor([[2], [1]]))
+    >>> batch.mask.tolist(), batch.mean().tolist()
+    ([[True, True], [True, False]], [2.0, 5.0])
     """
 
     data: Tensor
@@ -80,13 +98,16 @@ class Padded(_NoTensor):
 
     @property
     def lengths(self) -> Tensor:
-        """[B], on the CPU, where `pack_padded_sequence` wants it."""
+        """Each sample's length [B], on the CPU, where `pack_padded_sequence` wants it.
+
+        This needs a batch with one padded dim.
+        """
         self._need_one_dim("lengths")
         return self.sizes[:, 0].cpu()
 
     @property
     def mask(self) -> Tensor:
-        """[B, *padded dims], True on real positions."""
+        """A bool tensor [B, *padded dims] that is True on real positions. It comes from `sizes`."""
         axes = self._axes
         if len(axes) == 1 and self.data.is_cpu and (sizes := _in_numpy(self.sizes)) is not None:
             return torch.from_numpy(length_mask(sizes[:, 0], self.data.shape[axes[0]], self.side))
@@ -94,7 +115,10 @@ class Padded(_NoTensor):
 
     @property
     def broadcast_mask(self) -> Tensor:
-        """`mask`, with a 1 for every other dim of `data`, so that it can't broadcast wrongly."""
+        """`mask`, with a 1 for every other dim of `data`. Use this one to multiply.
+
+        On images, `data * mask` is silently wrong when the batch size equals the channel count.
+        """
         return self._mask(list(range(self.data.dim())))
 
     def _mask(self, kept_axes: list[int]) -> Tensor:
@@ -112,7 +136,7 @@ class Padded(_NoTensor):
         return mask
 
     def unbind(self) -> list[Tensor]:
-        """The samples without their padding, as views of `data`."""
+        """Return a list of the samples without their padding, as views of `data`."""
         axes, samples = self._axes, []
         for sample, sizes in zip(self.data.unbind(), self.sizes.tolist(), strict=True):
             for axis, size in zip(axes, sizes, strict=True):
@@ -122,6 +146,7 @@ class Padded(_NoTensor):
         return samples
 
     def to_packed(self) -> "Packed":
+        """Return the same samples as a `Packed`. This needs a batch with one padded dim."""
         self._need_one_dim("to_packed()")
         axis, lengths, device = self._axes[0], self.lengths, self.data.device
         # The places are found on the host: indexing with the mask would wait for the device.
@@ -132,7 +157,10 @@ class Padded(_NoTensor):
         return Packed(values, _offsets_of(lengths), self.dims[0])
 
     def with_data(self, tensor: Tensor) -> "Padded":
-        """The same sizes around other data, such as the embedded tokens."""
+        """Return a `Padded` with the same sizes around `tensor`, such as the embedded tokens.
+
+        The tensor must have the batch dim and the padded dims of `data`. Its others may differ.
+        """
         other = Padded(tensor, self.sizes, self.dims, self.side)
         fits = all(0 < axis < tensor.dim() for axis in other._axes)
         if not fits or other._extent() != self._extent():
@@ -147,13 +175,13 @@ class Padded(_NoTensor):
         return Padded(data, self.sizes, self.dims, self.side)
 
     def pin_memory(self) -> "Padded":
+        """Return a copy in pinned memory. `DataLoader(pin_memory=True)` calls this."""
         return Padded(self.data.pin_memory(), self.sizes.pin_memory(), self.dims, self.side)
 
     def _contents(self) -> Tensor:
         return self.data
 
-    def _with_contents(self, data: Tensor) -> "Padded":
-        return self.with_data(data)
+    _with_contents = with_data
 
     def _plain_mask(self, place: Place) -> Tensor:
         return self.mask
@@ -195,14 +223,24 @@ class Padded(_NoTensor):
 
 @dataclass(eq=False, repr=False)
 class Packed(_NoTensor):
-    """Samples joined end to end, with no padding.
+    """Samples joined end to end, with no padding. `Pack` and `Maybe` make these.
 
-    values   the items of all samples: a tensor joined on `dim`, or what `Pack(each)` returned
-    offsets  [B + 1], int64. Sample i owns the items from offsets[i] up to offsets[i + 1].
-    lengths  [B], the number of items in each sample
+    `len()` is the number of samples, and `lengths` [B] is the number of items in each. It is a
+    dataclass and a pytree, and `torch.load` reads it once collatekit is imported.
+
+    Args:
+        values: The items of all samples. That is one tensor, or what `each` gave in `Pack(each)`.
+        offsets: int64 [B + 1]. Sample i owns the items from offsets[i] up to offsets[i + 1], so
+            `EmbeddingBag` needs `include_last_offset=True`. They follow the values to their device.
+        dim: The dim of `values` along which the samples are joined.
+
+    >>> batch = Packed(torch.tensor([5, 6, 7, 8]), offsets=torch.tensor([0, 3, 4]))
+    >>> batch.batch_index.tolist(), batch.positions.tolist(), batch.sum().tolist()
+    ([0, 0, 0, 1], [0, 1, 2, 0], [18, 8])
     """
 
     def _get_lengths(self) -> Tensor:
+        """The number of items in each sample, [B]."""
         return self.offsets.diff()
 
     def _set_lengths(self, lengths: Tensor) -> None:
@@ -230,17 +268,17 @@ class Packed(_NoTensor):
 
     @property
     def batch_index(self) -> Tensor:
-        """[items], the sample that each item came from."""
+        """The sample that each item came from, [items]."""
         return torch.repeat_interleave(self.lengths, output_size=self._item_count())
 
     @property
     def positions(self) -> Tensor:
-        """[items], each item's place in its sample."""
+        """Each item's place in its sample, [items]."""
         starts = self.offsets[self.batch_index]
         return torch.arange(len(starts), device=starts.device) - starts
 
     def unbind(self) -> list[Any]:
-        """One tensor per sample, or one list of items where `values` is no tensor."""
+        """Return a tensor for each sample, or a list of its items where `values` is no tensor."""
         lengths = self._host_lengths().tolist()
         if isinstance(self.values, Tensor):
             return list(self.values.split(lengths, self.dim)) if lengths else []
@@ -248,6 +286,12 @@ class Packed(_NoTensor):
         return [items[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
 
     def to_padded(self, value: complex = DEFAULT_ZERO) -> Padded:
+        """Return the same samples as a `Padded`, with the padding on the right.
+
+        Args:
+            value: The number in the padding. Without one it pads with 0, but refuses integers on
+                the CPU whose only negative value is -100, as in a loss's targets.
+        """
         items = self._numbers("to_padded()").movedim(self.dim, 0)
         # Values on a device aren't read, since that would wait for it.
         if isinstance(value, DefaultZero) and items.is_cpu and holds_ignore_index(items):
@@ -265,7 +309,7 @@ class Packed(_NoTensor):
         return Padded(data, torch.from_numpy(sizes), (self.dim,))
 
     def to_nested(self) -> Tensor:
-        """A nested tensor in torch's jagged layout, which shares `values`."""
+        """Return a nested tensor in torch's jagged layout, which shares `values`."""
         values = self._numbers("to_nested()")
         lengths = self._host_lengths().tolist()
         return torch.nested.nested_tensor_from_jagged(
@@ -277,7 +321,7 @@ class Packed(_NoTensor):
         )
 
     def with_values(self, tensor: Tensor) -> "Packed":
-        """The same offsets around other values, one for each item."""
+        """Return a `Packed` with the same offsets around `tensor`, which has a value per item."""
         items = self._item_count()
         if not -tensor.dim() <= self.dim < tensor.dim() or tensor.shape[self.dim] != items:
             raise CollateError(
@@ -293,6 +337,7 @@ class Packed(_NoTensor):
         return self._copy(values, self.offsets.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Packed":
+        """Return a copy in pinned memory. `DataLoader(pin_memory=True)` calls this."""
         values = map_method(self.values, "pin_memory")
         return self._copy(values, self.offsets.pin_memory())
 

@@ -9,9 +9,11 @@ from ._core.epochs import EpochSampler
 
 
 class ResumableLoader(DataLoader[Any]):
-    """A DataLoader whose `batch_sampler` is a `BucketBatchSampler` or a `PackBatchSampler`.
+    """A DataLoader that counts the batches it hands out, so that it resumes with the next one.
 
-    It counts the batches that it hands out, so its `state_dict()` resumes with the next one.
+    Lightning saves its state in each checkpoint. It takes the arguments of a DataLoader. Its
+    `batch_sampler` must be a `BucketBatchSampler` or a `PackBatchSampler` with one size for each
+    sample of the dataset, and `in_order` must stay True.
 
     >>> from collatekit import BucketBatchSampler
     >>> def make():
@@ -39,9 +41,11 @@ class ResumableLoader(DataLoader[Any]):
             yield batch
 
     def state_dict(self) -> dict[str, int]:
+        """Return the sampler's state as of the last batch that was handed out."""
         return self._state or self._epoch_sampler().state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next `for` loop go on from `state`, which `state_dict` returned."""
         self._epoch_sampler().load_state_dict(state)
         self._state = None
 

@@ -17,12 +17,21 @@ _BISECTIONS = 10  # which find a budget to a thousandth of the whole batch's cos
 class MicroBatches:
     """A `collate_fn` that splits a batch into a list of collated parts of similar size.
 
-    In each part, `len(part) * cost(largest size_of(sample) in each dim)` stays within `budget`.
-    `parts` fixes the number of parts, so that all ranks make equally many backward passes; a batch
-    of fewer samples gets a part for each. Give either or both. Inside a process group `parts` must
-    be given, and "any" says that the loop copes with numbers that differ between ranks.
-
     Call `backward` on each part's summed loss, and the gradients add up to the whole batch's.
+    That holds for a model that treats its samples apart. BatchNorm, or a loss that compares
+    samples, would see one part at a time.
+
+    Args:
+        collate: The collate function for each part.
+        size_of: A function from a sample to its size, which is a number or a tuple of them.
+        budget: The most that `len(part) * cost(largest size in each dim)` may be. A sample over
+            the budget is an error, and so is a batch that needs more than `parts` parts. Give
+            this, a number of `parts`, or both.
+        cost: A function from a tuple of sizes to one sample's cost. The default is their product.
+        parts: The number of parts, so that all ranks make equally many backward passes. A batch
+            of fewer samples gets a part for each. Without it there are as many as the budget
+            needs, which is refused inside a process group. "any" allows that there too, for a
+            loop that runs all parts but the last inside `model.no_sync()`.
 
     >>> from collatekit import Pad
     >>> parts = MicroBatches(Pad(), len, budget=4)([[1], [2, 2, 2, 2], [3, 3]])
@@ -52,6 +61,7 @@ class MicroBatches:
         self._require_parts_among_ranks()
 
     def __call__(self, samples: Sequence[Any]) -> list[Any]:
+        """Return a list of collated parts, which together hold each of the `samples` once."""
         self._require_parts_among_ranks()  # the group may have formed since this was made
         sizes = as_columns([self.size_of(sample) for sample in samples])
         check_within(self.budget, sizes, self.cost)

@@ -17,10 +17,22 @@ _NOISES = (0.1, 0.03, 0.0)
 
 
 class PackBatchSampler(EpochSampler):
-    """Yield lists of indices whose `lengths` add up to at most `budget`, and nearly to it.
+    """Yield lists of indices whose lengths add up to nearly a budget, to be joined by `Pack`.
 
-    `shuffle`, `seed`, `rank` and `world_size` are as for `BucketBatchSampler`. Batches hold
-    different numbers of samples, so divide a summed loss by `mean_batch_size`.
+    The longest samples go first, each into the fullest batch that has room. Batches hold different
+    numbers of samples, so divide a summed loss by `mean_batch_size`. Epochs, `len()` and resuming
+    are as for `BucketBatchSampler`.
+
+    Args:
+        lengths: Each sample's length, as [N] whole numbers.
+        budget: The most that a batch's lengths may add up to. A longer sample is an error, since
+            nothing is cut or split.
+        shuffle: Whether the batches and their order change with the epoch. Samples of nearly
+            equal length then swap places, as far as that takes no extra batch.
+        seed: The seed of the shuffling. All ranks need the same one.
+        rank: Which share of the batches this process takes. Inside a process group, this and
+            `world_size` must be given.
+        world_size: The number of processes, which all take the same number of steps.
 
     >>> list(PackBatchSampler([6, 5, 3, 2], budget=8, shuffle=False))
     [[0, 3], [1, 2]]

@@ -19,15 +19,41 @@ _FOR_RANKS = "Use fewer ranks, a larger batch_size or budget, or drop_last=True 
 
 
 class BucketBatchSampler(EpochSampler):
-    """Yield lists of indices whose `sizes` ([N] or [N, k]) are alike in every dim.
+    """Yield lists of indices whose samples have similar sizes, so that a batch has little padding.
 
-    A batch holds at most `batch_size` samples, and `len(batch) * cost(largest size in each dim)`
-    stays within `budget`; give either or both. Pass it to a DataLoader as `batch_sampler`.
-    `shapes` is how many padded shapes to fit to the data, or lists them, for `Pad(shapes=...)`.
-    Inside a process group, `rank` and `world_size` must say which share of the batches to take.
+    Pass it to a DataLoader as `batch_sampler`, and give the loader no `batch_size`, `shuffle` or
+    `drop_last`. Every sample comes once per epoch, and `len()` is exact and the same in every
+    epoch. Each `for` loop over the sampler starts a new epoch, even if you leave it early. The
+    costliest batch opens the first epoch, so that running out of memory happens at once.
 
-    Under a budget, batches hold different numbers of samples. So sum the loss and divide it by
-    `mean_batch_size`: a mean over the batch would give large samples more weight.
+    With a `budget` or `shapes`, batches hold different numbers of samples. So sum the loss and
+    divide it by `mean_batch_size`: a mean over the batch would give large samples more weight.
+
+    Args:
+        sizes: Each sample's size, as [N] or [N, k], such as lengths or (height, width) pairs.
+            With k > 1 it groups in all dims at once.
+        batch_size: The most samples in a batch. A remainder of one is spread where it can be,
+            since BatchNorm fails on it. Give this, a `budget`, or both.
+        budget: The most that `len(batch) * cost(largest size in each dim)` may be. A sample over
+            the budget gets a batch of its own, and a warning. With `Pad(multiple_of=...)`, round
+            the sizes up first.
+        cost: A function from a tuple of k sizes to one sample's cost. The default is their
+            product, which suits images. `sum` suits sentence pairs.
+        shuffle: Whether the batches and their order change with the epoch. With False they are
+            the same every time, costliest first. They are still grouped by size, so sort
+            predictions back by the indices.
+        seed: The seed of the shuffling. All ranks need the same one.
+        drop_last: Whether to drop `N % (batch_size * world_size)` samples, drawn anew each epoch.
+            With `shapes` it drops each shape's remainder, unless that is all the shape has. With a
+            budget alone it drops nothing.
+        rank: Which share of the batches this process takes. Inside a process group, this and
+            `world_size` must be given.
+        world_size: The number of processes. All take the same number of steps, of similar cost,
+            with no sample lost or repeated. Where that is impossible, the constructor raises.
+        shapes: How many padded shapes to fit to the sizes, or a list of them. Each batch then
+            holds samples of one shape, and `Pad(shapes=sampler.shapes)` pads to it. With n shapes,
+            a compiler meets at most 2n batch shapes. The sizes must be those of one `Pad` field,
+            in the order of its `dims`. A sample that fits no shape is an error.
 
     >>> list(BucketBatchSampler([9, 2, 8, 3], batch_size=2, shuffle=False))
     [[0, 2], [1, 3]]

@@ -21,11 +21,28 @@ Sample = TypeVar("Sample")
 
 
 class BucketStream(Ranked, IterableDataset[list[Sample]], Generic[Sample]):
-    """Yield lists of samples of similar `size_of(sample)`, holding `buffer` samples at a time.
+    """Yield lists of samples of similar size, from data that can only be read in order.
 
-    It yields whole batches, so give the DataLoader `batch_size=None` and your `collate_fn`.
-    Inside a process group, `rank` and `world_size` must be given. Every rank then reads the same
-    samples in the same order, and takes equally many of the batches.
+    It yields whole batches, so give the DataLoader `batch_size=None` and your `collate_fn`. It has
+    no `len()`, no saved state and no `mean_batch_size`. So under a budget, divide the summed loss
+    by a fixed number, such as a typical batch size.
+
+    Args:
+        iterable: The samples. With workers, an `IterableDataset` shares itself out, a list is
+            shared out by position, and anything else is read by the first worker alone. A file or
+            a generator lasts one pass, and a pass that finds it used up is refused.
+        size_of: A function from a sample to its size, which is a number or a tuple of them.
+        batch_size: The most samples in a batch. Give this, a `budget`, or both.
+        budget: The most that `len(batch) * cost(largest size in each dim)` may be.
+        buffer: How many samples are held and grouped at a time.
+        seed: The seed of the shuffling. The batches change with every pass. With workers they
+            also follow torch's seed, unless you call `set_epoch`.
+        cost: A function from a tuple of sizes to one sample's cost. The default is their product.
+        rank: Which share of the batches this process takes. Inside a process group, this and
+            `world_size` must be given.
+        world_size: The number of processes. Each must read the same samples in the same order,
+            and takes equally many of the batches. If each reads a shard of its own, pass
+            `rank=0, world_size=1`, and train inside `DistributedDataParallel.join()`.
 
     >>> sorted(BucketStream(["a", "long", "b", "wide"], len, batch_size=2))
     [['a', 'b'], ['long', 'wide']]
@@ -64,6 +81,10 @@ class BucketStream(Ranked, IterableDataset[list[Sample]], Generic[Sample]):
         self._shared.share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
+        """Make the next pass draw the batches of that `epoch`, in persistent workers too.
+
+        With several ranks and with workers, only the order of the batches changes without this.
+        """
         check_integer("epoch", epoch, 0)
         self._shared[0] = epoch
         self._shared[1] += 1

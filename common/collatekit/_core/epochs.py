@@ -67,7 +67,7 @@ class EpochSampler(Ranked, Sampler[list[int]]):
 
     @property
     def mean_batch_size(self) -> float:
-        """Samples per batch, over an epoch and all ranks.
+        """The mean number of samples in a batch, over an epoch and all ranks.
 
         Divide a batch's summed loss by it, and every sample weighs the same. A mean over the
         batch would give the samples of small batches more weight.
@@ -76,11 +76,15 @@ class EpochSampler(Ranked, Sampler[list[int]]):
 
     @property
     def sampler(self) -> "EpochSampler":
-        """Itself. Lightning and Accelerate call `set_epoch` on `batch_sampler.sampler`."""
+        """The sampler itself. Lightning and Accelerate call `batch_sampler.sampler.set_epoch`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A position just loaded for the same epoch is kept."""
+        """Make the next `for` loop yield that `epoch`, which counts from 0.
+
+        Without this call, each loop takes the next epoch. A position that was just loaded for the
+        same epoch is kept.
+        """
         check_integer("epoch", epoch, 0)
         progress = self._progress
         if progress and progress.epoch != epoch:
@@ -96,10 +100,16 @@ class EpochSampler(Ranked, Sampler[list[int]]):
             self._epoch, self._position, self._used = int(epoch), 0, False
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, int]:
-        """Where to resume, so that no sample is lost.
+        """Say where to resume, so that no sample is lost.
 
-        `steps_done` is how many batches the current `for` loop over the loader has trained on.
-        Without it, a state that is taken while workers have run ahead starts its epoch again.
+        Args:
+            steps_done: How many batches the current `for` loop over the loader has trained on.
+                Count from 0 in each loop, after a resume too. Without it, a state that is taken
+                while workers may have read ahead starts its epoch again.
+
+        Returns:
+            A dict of integers: the epoch, the position in it, checksums and a format version. All
+            ranks can load the same one.
         """
         progress = self._progress
         if steps_done is not None:
@@ -110,7 +120,13 @@ class EpochSampler(Ranked, Sampler[list[int]]):
         return self._state_at(self._epoch, self._position)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass yield the rest of the saved epoch."""
+        """Make the next `for` loop yield the rest of the saved epoch.
+
+        Args:
+            state: What `state_dict` returned. One from the middle of an epoch is refused by a
+                sampler that would plan that epoch otherwise. A state of version 1 loads too, but
+                can't show that `cost` has changed.
+        """
         if state.get("version") not in (1, STATE_VERSION):
             raise ValueError(
                 f"This sampler state has version {state.get('version')!r}, and this collatekit "

@@ -7,9 +7,10 @@ DOCTOR = "To find every odd sample by dataset index: collatekit doctor -- SCRIPT
 
 
 class CollateError(ValueError):
-    """Samples can't be batched as asked.
+    """Samples can't be batched as asked. The message gives the field, the cause and the fix.
 
-    Everything is in the message, because a DataLoader rebuilds a worker's exception from its text.
+    It counts samples by their place in the batch. `diagnose` gives dataset indices. Everything is
+    in the message, because a DataLoader rebuilds a worker's exception from its text.
     """
 
 

@@ -29,15 +29,24 @@ class Pooling:
         raise NotImplementedError
 
     def sum(self) -> Tensor:
+        """Return each sample's sum over its real positions, as [B, *other dims].
+
+        An empty sample gives 0. Half precision is added up in float32, and keeps its dtype.
+        """
         x = self._numbers("sum()")
         return _narrowed(self._reduce(widened(x), "sum", 0), x)
 
     def mean(self) -> Tensor:
+        """Return each sample's mean over its real positions, as [B, *other dims].
+
+        An empty sample gives 0, and no NaN in any gradient.
+        """
         x = self._numbers("mean()")
         sums = self._reduce(widened(x), "sum", 0)
         return _narrowed(sums / _per_row(self._counts(), sums).clamp(min=1), x)
 
     def amax(self) -> Tensor:
+        """Return each sample's largest real value, as [B, *other dims]. An empty sample gives 0."""
         x = self._numbers("amax()")
         if x.numel() == 0:  # which torch's amax refuses
             return self.sum().to(x.dtype)
@@ -45,7 +54,7 @@ class Pooling:
         return largest.masked_fill(_per_row(self._counts(), largest) == 0, 0)
 
     def softmax(self: Self) -> Self:
-        """The same kind of batch, in which each sample adds up to 1. Any padding is 0."""
+        """Return the same kind of batch, in which each sample adds up to 1. Any padding is 0."""
         x = self._numbers("softmax()")
         dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
         return self._softmax(widened(x.to(dtype)), dtype)

@@ -19,14 +19,28 @@ class Field:
 
 @dataclass(repr=False)
 class Diagnosis:
+    """What `diagnose` found. Print it for the report.
+
+    Attributes:
+        collate: A `Collate` for the sound samples.
+        fields: The rows of the report's table, one for each field of a sample.
+        problems: What no rule should paper over, such as a sample that fails to load. Each has a
+            `field`, the dataset's `indices` and a `description`.
+        notes: Sentences on what works but deserves a look.
+        samples_read: How many samples were read.
+        samples_in_all: How many there are, or None for a stream that wasn't read to its end.
+        batch_size: The batch size for which the share of padding is shown.
+        tried: What was run of the user's own loader, and what wasn't.
+    """
+
     collate: Collate
     fields: list[Field]
     problems: list[Problem]
     notes: list[str]
     samples_read: int
-    samples_in_all: int | None  # None for a stream that wasn't read to its end
+    samples_in_all: int | None
     batch_size: int
-    tried: str = ""  # what was run of the user's own loader, and what wasn't
+    tried: str = ""
 
     def __repr__(self) -> str:
         if self.samples_read == self.samples_in_all:

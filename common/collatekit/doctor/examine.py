@@ -30,9 +30,19 @@ def diagnose(
     max_samples: int | None = 2000,
     progress: bool = False,
 ) -> Diagnosis:
-    """Read up to `max_samples` samples (None for all), and work out how to batch them.
+    """Read a dataset, find the samples that are odd, and work out how to batch the others.
 
-    Given a DataLoader, it also runs that loader's own sampler, collate function and workers.
+    Args:
+        dataset: A dataset or a DataLoader. For a DataLoader, it also runs that loader's own
+            sampler, collate function and workers.
+        batch_size: The batch size for which the share of padding is shown. The default is the
+            loader's, or 32.
+        max_samples: How many samples to read, or None for all. They come from all over a
+            map-style dataset, and from the start of a stream.
+        progress: Whether to print a count of the samples that have been read.
+
+    Returns:
+        A `Diagnosis`. Print it for the report.
 
     >>> diagnosis = diagnose([{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}, {"ids": [4]}])
     >>> diagnosis.collate

@@ -40,19 +40,45 @@ def predict(
     num_workers: int = 0,
     progress: bool = False,
 ) -> list[Any]:
-    """What each sample gives alone, unpadded and on the CPU, in the dataset's order.
+    """Run a model over a dataset in batches, and return what each sample gives alone.
 
-    Each batch is checked against samples run alone. If they differ, it warns, and starts again
-    without padding.
+    The model runs in evaluation mode and without gradients, and gets its modes back afterwards.
 
-    sizes        each sample's size, so that similar ones share a batch
-    batch_size   the most samples in a batch: 32, if there is no `budget` either
-    budget       the most positions in a batch, padding included
-    forward      `forward(model, batch)` calls the model. The default is `model(**batch)` for a
-                 dict whose keys the model names, and else `model(batch)`.
-    device       where to run, by default where the model is
-    num_workers  as for a DataLoader
-    progress     whether to print a count of the samples done
+    Some samples also run alone, among them the first 8 and the most padded one of each batch. If
+    a batch gives other values, `predict` warns and starts again without padding. It allows for
+    rounding: 1e-4 of a result's largest value in float32, 5e-3 in float32 on CUDA, 1e-2 in
+    float16 and 5e-2 in bfloat16. Not every sample is checked, so pass `batch_size=1` for a model
+    whose Python code mixes the samples of only some rare batches.
+
+    A sample alone is stripped of the padding that `Pad(size=...)` or `multiple_of` adds. The
+    columns that an `attention_mask` hides are cut from the tokenizer's own fields, and from any
+    other that proves to have an entry per token. An encoder-decoder's `labels` are cut by their
+    own length. Any other fixed width counts as part of the sample. If the model fails without its
+    fixed size, each sample is padded to it, and an output that may then hold padding is an error.
+
+    Args:
+        model: The module to run. A sample on which it fails alone raises the model's own error.
+        dataset: The samples, as anything with `len()` and indexing.
+        collate: Any function from a list of samples to a batch.
+        sizes: Each sample's size, as [N] or [N, k], so that similar ones share a batch.
+        batch_size: The most samples in a batch. It is 32 if there is no `budget` either.
+        budget: The most positions in a batch, padding included. It needs `sizes`, and a sample
+            over it is an error. To find the batch dim, the smallest sample runs once in a batch
+            of two, whatever the budget.
+        forward: A function `forward(model, batch)` that calls the model. The default is
+            `model(**batch)` for a dict with a key that the model names, and else `model(batch)`.
+        device: Where to run. The default is where the model is, and a model that is elsewhere is
+            copied there. Every tensor of a batch goes there too, so give `pack_padded_sequence`
+            `lengths.cpu()`.
+        num_workers: The number of processes that load and collate, as for a DataLoader.
+        progress: Whether to print a count of the samples that are done.
+
+    Returns:
+        A list in the dataset's order, on the CPU. Each entry is what `forward` returns for a
+        batch of that one sample, without the batch dim. A `Padded`, a `Packed`, a `PackedSequence`
+        or a list with an entry per sample gives the sample's own part. Tuples, dicts and
+        dataclasses keep their form. A transformers output loses its cache and its mean loss. A
+        sample that `Collate(skip_none=True)` skips gives None.
 
     >>> from collatekit import Pad
     >>> double = lambda model, batch: 2 * batch.data
@@ -82,7 +108,17 @@ def predict(
 def by_index(
     model: nn.Module, loader: Any, forward: Forward | None = None, device: Device | None = None
 ) -> Iterator[tuple[int, Any]]:
-    """`predict` for a DataLoader with any `batch_sampler`: each dataset index, and its result."""
+    """Do what `predict` does, for a DataLoader with batches of your own.
+
+    Args:
+        model: The module to run.
+        loader: A DataLoader. Its dataset, `batch_sampler`, `collate_fn` and `num_workers` are used.
+        forward: A function `forward(model, batch)` that calls the model, as for `predict`.
+        device: Where to run. The default is where the model is.
+
+    Returns:
+        An iterator over pairs of a dataset index and its result, in the sampler's order.
+    """
     return iter(_Prediction(Runner(model, forward, device), loader).results().items())
 
 

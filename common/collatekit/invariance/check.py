@@ -33,10 +33,35 @@ def check_invariance(
     forward: Forward | None = None,
     gradients: bool = True,
 ) -> InvarianceReport:
-    """Run each sample alone and among others, and compare outputs and parameter gradients.
+    """Find out whether a model gives each sample the same result in a batch as alone.
 
-    `forward(model, batch)` calls the model; the default is `model(batch)`. `gradients=False` is
-    quicker. The model is left as it was. Print the report for the likely fix.
+    It runs each sample alone, in the batch, and in the batch reversed. It finds each sample's part
+    of the output by itself, whether that is batch-first or time-major, padded or packed. A scalar
+    passes if it is a sum, or a mean with fixed weights, of what the samples give alone. For any
+    other loss, such as a contrastive one, return what goes into it.
+
+    It runs in float64 with dropout, cuDNN and TF32 off, and allows a relative difference of 1e-5.
+    A model that fails in float64 is checked in its own precision, with 2e-3 for float32. Trainable
+    parameters that are still zero get small values, since they would hide a leak. A model in
+    training mode is checked in both modes. BatchNorm in training depends on its batch mates by
+    design, so there it checks that more padding changes nothing.
+
+    Args:
+        model: The module to check. Its weights, buffers, gradients and modes are left as they
+            were, and so are the random number generators.
+        samples: A few samples of different sizes. A leak that they don't set off stays hidden.
+        collate: Any function from a list of samples to a batch. A sample alone is stripped of the
+            padding that `Pad(size=...)` or `multiple_of` adds. With a fixed width from a function
+            of your own, the report says that nothing was checked.
+        forward: A function `forward(model, batch)` that calls the model. The default is
+            `model(batch)`. All that it returns is compared, so return only what you use. Every
+            tensor of a batch goes to the model's device, so give `pack_padded_sequence`
+            `lengths.cpu()`.
+        gradients: Whether to compare the parameters' gradients too. False is quicker.
+
+    Returns:
+        An `InvarianceReport`. Print it for the place of a leak and the likely fix. If the batch
+        holds a `Padded`, it also says whether `masked(model)` cures the leak.
 
     >>> from collatekit import Pad
     >>> samples = [torch.randn(2, 4), torch.randn(5, 4)]

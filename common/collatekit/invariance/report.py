@@ -10,13 +10,17 @@ from .compare import Comparison
 
 @dataclass(frozen=True, repr=False)
 class InvarianceReport:
-    """`ok` is True only if something was checked and nothing differed.
+    """What `check_invariance` found. Write `assert report.ok, report` in a test.
 
-    error    the largest difference in outputs or gradients, relative to their size
-    layer    the qualified name of the first module in which padding reaches a real position;
-             "" for the model's own forward, and None if there is none
-    checked  False if the samples gave no way to tell
-    unseen   what a check that passed could not compare
+    Attributes:
+        ok: True only if something was checked and nothing differed. `bool(report)` is the same.
+        error: The largest difference in outputs or gradients, relative to their size.
+        layer: The name of the first module in which padding reaches a real position that the
+            output uses. It is "" for the model's own forward, and None if there is no leak.
+        checked: False if the samples need no padding, if the model gives two results for one
+            batch, if the output has no part for each sample, or if a result is NaN even alone.
+        message: The report in words, which is what printing it shows.
+        unseen: What a check that passed could not compare, such as a key-value cache.
     """
 
     ok: bool

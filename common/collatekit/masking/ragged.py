@@ -21,10 +21,21 @@ Extents = dict[int, Extent]  # by dim, counted from the front
 
 
 def handles(*functions: str | Func) -> Callable[[Handler], Handler]:
-    """Enter a handler for functions, or for names separated by spaces.
+    """Teach `masked` an operation, by decorating a handler for it.
 
-    It is called as `handler(func, *args, **kwargs)`, and inside it every tensor acts as a plain
-    one. Arguments that its signature lacks are refused.
+    The handler is called as `handler(func, *args, **kwargs)` where the batch is dim 0, and inside
+    it every tensor acts as the plain padded one. It calls `func`, and gives the result its real
+    sizes with `track`. Arguments that its signature lacks are refused.
+
+    The padding may hold any finite values. So a handler that reads neighbours calls `filled` on
+    its input, and one that could leave large values, inf or NaN there calls it on its result.
+
+    Args:
+        functions: Torch functions, or their names separated by spaces. A name such as "sinc"
+            stands for both `torch.sinc` and `Tensor.sinc`.
+
+    Returns:
+        A decorator, which enters the handler and returns it unchanged.
     """
 
     def register(handler: Handler) -> Handler:
@@ -52,13 +63,25 @@ def _batch(count: int) -> Axis:
 
 
 def extents_of(x: Any) -> Extents:
-    """Each sample's real size, for each ragged dim."""
+    """Return the real sizes of `x`, a tensor that a handler was given.
+
+    The result is a dict from each dim whose size differs by sample to an `Extent`, which holds one
+    size for each sample. It is empty for anything that has no such dim.
+    """
     axes = axes_of(x) if isinstance(x, Tensor) else ()
     return {dim: size_of(axis) for dim, axis in enumerate(axes) if is_ragged(axis)}
 
 
 def track(result: Any, extents: Extents) -> Any:
-    """Mark a handler's result, or each tensor in it, as having these real sizes."""
+    """Tell `masked` the real sizes of what a handler has computed.
+
+    Args:
+        result: A tensor with the batch in dim 0, or a tuple or list of those.
+        extents: Its real sizes by dim, in the form that `extents_of` gives.
+
+    Returns:
+        The result, for the handler to return.
+    """
     if not isinstance(result, Tensor):
         return type(result)([track(part, extents) for part in result])
     if not extents and result.dim() == 0:
@@ -74,9 +97,17 @@ def each_alone(
     dims: Iterable[int],
     batched: Sequence[Tensor] = (),
 ) -> Any:
-    """The slow way, which is always exact: call `func` on each sample alone, and pad the results.
+    """Call a function on each sample alone, and pad the results. This is slow, but always exact.
 
-    `dims` of the result follow the sample's size. `batched` are plain tensors with a batch dim.
+    Args:
+        func: The torch function, which must keep the batch in dim 0.
+        args: Its arguments by position, as the handler got them.
+        kwargs: Its arguments by name.
+        dims: The dims of the result whose size follows the sample's.
+        batched: Those plain tensors among the arguments that have a row for each sample.
+
+    Returns:
+        The padded result with its real sizes, for the handler to return.
     """
     tracked = find((args, kwargs), (Ragged, Extent))
     count, dims = sample_count(tracked) if tracked else len(batched[0]), list(dims)

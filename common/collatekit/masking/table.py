@@ -25,7 +25,11 @@ REFUSALS: ContextVar[list["UnsupportedOperation"]] = ContextVar("refusals")
 
 
 class UnsupportedOperation(RuntimeError):
-    """`masked` can't give each sample the result that it would give alone."""
+    """`masked` can't give each sample the result that it would give alone.
+
+    The message names the module, the operation and a way past it. It is raised even if the model
+    catches it on the way.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

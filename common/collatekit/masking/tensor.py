@@ -93,7 +93,16 @@ def _padded_dims(x: Tensor, dims: Iterable[int] | None) -> list[int]:
 
 
 def filled(x: Tensor, value: float, dims: Iterable[int] | None = None) -> Tensor:
-    """`x` with `value` in the padding of `dims`. It may be `x` itself."""
+    """Put a number into the padding of a tensor that a handler was given, or has tracked.
+
+    Args:
+        x: The tensor, which is not written to.
+        value: The number to put there.
+        dims: The dims whose padding is filled. The default is all of them.
+
+    Returns:
+        A tensor with the same real sizes. It is `x` itself if there is no padding to fill.
+    """
     if not (dims := _padded_dims(x, dims)):
         return x
     real = real_mask(axes_of(x), dims, x.device)

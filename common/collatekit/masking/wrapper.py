@@ -30,10 +30,43 @@ def masked(
 ) -> nn.Module:
     """Make a model take `Padded` batches, and give each sample what it gives alone.
 
-    The result shares the model's parameters, under the same names. What it can't make exact
-    raises `UnsupportedOperation`. The submodules that `alone` names, by name or by class, run one
-    sample at a time; "" is the whole model. `compile` is True, or options for `torch.compile`: the
-    model and its masks are then compiled, once for each padded shape and mode.
+    It removes the padding's effect on outputs and gradients, and nothing else. BatchNorm in
+    training and a returned loss still work across the batch, over real positions only. What it
+    can't make exact raises `UnsupportedOperation`.
+
+    Call the result with one or more batch-first `Padded`, also in dicts, tuples and dataclasses.
+    Give labels and masks that follow the size as `Padded` too. Other arguments are passed on. An
+    output whose size follows the sample's comes back as a batch-first `Padded`, with zeros in its
+    padding, on the input's side. Any other output keeps the model's layout. An empty sample is
+    refused, and so is a call with no `Padded`.
+
+    Inside the model, `x.shape` holds one size per sample for a padded dim. Arithmetic on that
+    works, and so does passing it to torch, but Python code that needs one number is refused. Three
+    limits can't be detected:
+
+    - `type(x.shape[1]) is int` is false for a padded dim, though `isinstance` holds.
+    - What a module keeps from a forward pass is still a batch afterwards. So a module that caches
+      a table by length belongs in `alone`.
+    - Once a model has called `len(x)`, or was given a plain argument as long as the batch, the `n`
+      of `zeros(n, length)` is taken for the batch if it equals its size. Write `x.size(0)`.
+
+    Args:
+        model: A module that is neither compiled nor scripted.
+        alone: One or several names or classes of submodules that run one sample at a time,
+            unpadded, while the rest stays batched. "" is the whole model. Such a module must not
+            keep state from one sample to the next, hold BatchNorm in training, return a loss, or
+            be given a cache or a plain mask. On the first batch it runs a few more times on
+            trial, which hooks and `print` calls see.
+        compile: True, or a dict of options for `torch.compile`, compiles the model together with
+            its masks. New real sizes never compile again. A new padded shape or mode does, and so
+            does a change to a setting that the model reads. After 64 graphs, further shapes run
+            uncompiled. So does a model with a recurrent layer, hooks, `alone` or code that reads
+            a tensor's values, with one warning that says why.
+
+    Returns:
+        A module that shares the model's parameters and attributes, under the same names, so that
+        a checkpoint of one loads into the other. Put `DistributedDataParallel` around it. It can't
+        be traced or exported, so export the model itself.
 
     >>> from collatekit import Pad
     >>> net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())

@@ -25,6 +25,7 @@ class Rule(ABC, Generic[Result]):
     """A function of a list that also knows which field it works on, for its errors."""
 
     def __call__(self, values: Sequence[Any]) -> Result:
+        """Return the batch for `values`, a list with one value for each sample."""
         samples = list(values)
         try:
             return self.collate(samples, Place())
@@ -35,14 +36,18 @@ class Rule(ABC, Generic[Result]):
         return self.carry_over(advised[()]) if () in advised else as_collate(advised)
 
     def carry_over(self, advised: Call) -> Call:
-        """The advised rule, with those of this one's settings that weren't at fault."""
+        """Return the `advised` rule, with those of this one's settings that weren't at fault."""
         return advised
 
     @abstractmethod
-    def collate(self, values: list[Any], place: Place) -> Result: ...
+    def collate(self, values: list[Any], place: Place) -> Result:
+        """Return the batch for `values` inside a `Collate`. Errors name the field at `place`."""
 
     def collate_flat(self, flat: Flat, place: Place) -> Result | None:
-        """The same result from numbers that are joined already, or None to leave it to collate."""
+        """Return what `collate` would, from numbers that are joined already in `flat`.
+
+        None leaves the work to `collate`. Errors name the field at `place`.
+        """
         return None
 
     def __repr__(self) -> str:

@@ -15,10 +15,16 @@ from .base import AnyRule, Rule, apply_rule, check_rule, require
 
 @dataclass(frozen=True, repr=False)
 class Maybe(Rule[Packed]):
-    """Apply `rule` to the samples whose field is neither missing nor None.
+    """A rule for a field that is missing or None in some samples. It gives a `Packed`.
 
-    `shape` is that of one sample's row in what `rule` gives. It is for a batch in which no sample
-    has the field, where nothing else shows it.
+    The lengths are 1 for the samples that have the field, and 0 for the others. So `sum()` gives a
+    row for each sample, with 0 for the others. In a plain batch, name the field in `masks`, or its
+    rows would no longer line up with the samples.
+
+    Args:
+        rule: The rule for the values that are present. What it gives becomes the `values`.
+        shape: The shape of one sample's row in what `rule` gives, such as (3,), or () for a
+            number. It is needed to pool a batch in which no sample has the field.
 
     >>> from collatekit import Stack
     >>> batch = Maybe(Stack())([61, None, 48])

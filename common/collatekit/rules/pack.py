@@ -21,7 +21,14 @@ from .base import AnyRule, Rule, apply_rule, check_rule, dense_tensors, require,
 
 @dataclass(frozen=True, repr=False)
 class Pack(Rule[Packed]):
-    """Join the samples on `dim`, with no padding. `each` collates the items of lists instead.
+    """A rule that joins the samples end to end, with no padding, and gives a `Packed`.
+
+    Args:
+        each: For samples that are lists, a rule that collates the items of all those lists. Use
+            `Keep()` for strings, `Pad()` for lists of tokens, and `Collate()` for dicts.
+        dim: The dim of one sample that varies, along which they are joined. With `each` it is 0.
+        dtype: The dtype of the values. By default it follows them. With `each`, give it to that
+            rule instead.
 
     >>> batch = Pack()([[5, 6, 7], [8]])
     >>> batch.values.tolist(), batch.offsets.tolist()

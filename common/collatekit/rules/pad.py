@@ -37,13 +37,27 @@ _DTYPE = operator.attrgetter("dtype")
 
 @dataclass(frozen=True, repr=False)
 class Pad(Rule[Padded]):
-    """Pad the sample dims `dims` with `value`, up to the batch's largest or a fixed `size`.
+    """A rule that pads the samples to one shape, and gives a `Padded`.
 
-    Without a `value` it pads with 0, but refuses a loss's targets, in which 0 is a class.
-    Without a `side` it pads on the right, but a plain batch refuses that beside a left-padded
-    field of the same lengths.
-    With `shapes`, it pads to the cheapest of those that holds the batch.
-    `permute` reorders each sample's dims first, as to bring channels to the front.
+    It gives a `Padded` even if the sizes happen to match. It refuses a batch of over 2 GiB that
+    is also over 10 times the size of its real data.
+
+    Args:
+        value: The number in the padding. Without one it pads with 0, but refuses what looks like
+            a loss's targets, in which 0 is a class. Those are integers whose only negative value
+            is -100, and in a plain batch also integers with a name such as "labels".
+        dims: The dims of one sample that vary: 0 for tokens, or (-2, -1) for images.
+        side: Where the padding goes, "left" or "right". Without one it goes on the right, but a
+            plain batch refuses that beside a left-padded field of the same lengths.
+        multiple_of: The padded size is rounded up to a multiple of this. Give one number, or one
+            for each of `dims`.
+        size: A fixed padded size, as one number or one for each of `dims`. A larger sample is an
+            error. By default it pads to the largest sample of the batch.
+        permute: A new order for each sample's dims, such as (2, 0, 1) to bring the channels to
+            the front. It is applied first, so `dims` count in the new order.
+        dtype: The dtype of the result. By default it follows the values.
+        shapes: A list of padded sizes, such as `BucketBatchSampler.shapes`. A batch is padded to
+            the cheapest one that holds it. This can't be combined with `size`.
 
     >>> batch = Pad(value=-100)([[5, 6, 7], [8]])
     >>> batch.data.tolist(), batch.lengths.tolist()

@@ -23,10 +23,19 @@ SHORTEST_SIDE = 8
 
 @dataclass(frozen=True, repr=False)
 class Resize(Rule[Tensor]):
-    """Resize the last two dims to `size`, (height, width) or one side for both. Keeps the dtype.
+    """A rule that resizes images to one size, and stacks them into a tensor of the same dtype.
 
-    Without a `mode` it is bilinear, but refuses what may be a label map.
-    `permute` reorders each sample's dims first, as to bring channels to the front.
+    Args:
+        size: The new size of the last two dims, as (height, width) or one number for both.
+        mode: "bilinear" or "bicubic", which are antialiased, or for label maps "nearest" or
+            "nearest-exact". As in torch, only the last lines up with a bilinear image to the half
+            pixel. Without a mode it is bilinear, but refuses what may be a label map, since
+            blending would make new classes. int64 and bool are never blended.
+        permute: A new order for each sample's dims, which is applied first. Pass (2, 0, 1) for
+            images with their channels last, which are refused without it.
+
+    >>> Resize(4)([torch.rand(3, 5, 9), torch.rand(3, 8, 6)]).shape
+    torch.Size([2, 3, 4, 4])
     """
 
     size: int | Sequence[int]

@@ -17,7 +17,14 @@ from .base import Rule, require_dtype
 
 @dataclass(frozen=True, repr=False)
 class Stack(Rule[Tensor]):
-    """Stack values of equal shape, as `dtype` if one is given."""
+    """A rule that stacks values of equal shape into one tensor [B, ...].
+
+    Args:
+        dtype: The dtype of the result. By default it follows the values.
+
+    >>> Stack(torch.float32)([1, 0, 1])
+    tensor([1., 0., 1.])
+    """
 
     dtype: torch.dtype | None = None
 
@@ -33,7 +40,11 @@ class Stack(Rule[Tensor]):
 
 @dataclass(frozen=True, repr=False)
 class Keep(Rule[list[Any]]):
-    """Keep the values as they are, in a list."""
+    """A rule that keeps the values as they are, in a list with one entry for each sample.
+
+    >>> Keep()([[1, 2], [3]])
+    [[1, 2], [3]]
+    """
 
     def collate(self, values: list[Any], place: Place) -> list[Any]:
         return Kept(values)
