@@ -84,9 +84,11 @@ def outputs_and_gradient(program, outputs):
     return flat.double(), gradient.double()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+# Two ways to round drift apart in a deep program, so the bounds are wide. But 100 roundings of a
+# bfloat16 are nearly the value itself, and would let a wrong result through.
+@pytest.mark.parametrize(("dtype", "roundings"), [(torch.float32, 100), (torch.bfloat16, 10)])
 @seeds(COUNT // 3, quick=2)
-def test_in_low_precision_it_is_as_near_to_the_truth_as_the_sample_alone(dtype, seed):
+def test_in_low_precision_it_is_as_near_to_the_truth_as_the_sample_alone(dtype, roundings, seed):
     case = Case(seed, most_steps=24)
     program, samples = copy.deepcopy(case.program).to(dtype), case.samples()
     samples = [(x.to(dtype), other.to(dtype)) for x, other in samples]
@@ -98,9 +100,8 @@ def test_in_low_precision_it_is_as_near_to_the_truth_as_the_sample_alone(dtype, 
     together = outputs_and_gradient(program, masked(program)(*case.collate()(samples)).unbind())
     for right, own, batched in zip(truth, alone, together, strict=True):
         assert batched.isfinite().all() or not own.isfinite().all()
-        # Two ways to round drift apart in a deep program, so the bound is a wide one.
         rounding = (own - right).abs().max() + torch.finfo(dtype).eps * (1 + right.abs().max())
-        assert not (batched - right).abs().max() > 100 * rounding
+        assert not (batched - right).abs().max() > roundings * rounding
 
 
 class Around(nn.Module):
