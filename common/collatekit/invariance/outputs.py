@@ -1,6 +1,6 @@
 """Walk a model's output, and put each sample's part beside what that sample gave alone."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -97,7 +97,7 @@ def _plain(value: Any) -> Any:
     return value if numbers is None else numbers
 
 
-def _parts(value: Any) -> Mapping[Hashable, Any]:
+def _parts(value: Any) -> Mapping[Any, Any]:
     """A record's fields, or the tensors that any other object holds as attributes."""
     parts = children(value)
     return tensor_attributes(value) if parts is None else parts

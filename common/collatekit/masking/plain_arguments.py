@@ -30,7 +30,7 @@ def readings(call: Call, count: int) -> list[Reading]:
     return _combined(arguments, count) if count > 1 else [{}]
 
 
-def _combined(parts: dict[Path, Any], count: int) -> list[Reading]:
+def _combined(parts: dict[Any, Any], count: int) -> list[Reading]:
     choices = product(*(list(_choices(part, path, count)) for path, part in parts.items()))
     return [
         {path: dim for reading in choice for path, dim in reading.items()}
