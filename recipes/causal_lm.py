@@ -1,7 +1,12 @@
 """Causal language models: left padding to generate, and packing to train with no padding at all.
 
 The pad id is also the end token, as in GPT-2, so every mask comes from lengths and none from ids.
-The padded batches use transformers' names, and go straight into its `model(**batch)`.
+The padded batches use transformers' names, and go straight into its `model(**batch)`. For
+`generate`, pass only `input_ids` and `attention_mask`.
+
+Left padding needs a model that obeys `attention_mask` and takes `position_ids` that start at 0.
+RWKV, xLSTM, RecurrentGemma and the decoders of the BART and RoBERTa families don't. To train those,
+pad on the right, where no earlier token can see it.
 """
 
 from typing import Any

@@ -12,6 +12,8 @@ from .story import Story
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL's trainers would report to the hub
+
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

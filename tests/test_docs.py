@@ -12,6 +12,7 @@ from .helpers import EXAMPLES, ROOT
 PAGES = sorted(page for page in [*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")])
 GENERATED = "errors.md"  # its blocks are run by tests/recipes/test_errors.py
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+OPTIONAL_IMPORTS = "import peft", "import trl"  # blocks of transformers.md open with these
 
 
 def name_of(page):
@@ -31,10 +32,12 @@ def shrink_pretrained_models(monkeypatch):
 
     def small(factory, name, **settings):
         config = transformers.AutoConfig.from_pretrained(name, **settings)
-        config.update(narrow)
+        for part in [getattr(config, key) for key in config.sub_configs] or [config]:
+            part.update(narrow)
         return factory.from_config(config)
 
-    for task in ("SequenceClassification", "TokenClassification", "Seq2SeqLM", "CausalLM"):
+    tasks = "SequenceClassification", "TokenClassification", "Seq2SeqLM", "CausalLM"
+    for task in (*tasks, "ImageTextToText"):
         factory = getattr(transformers, f"AutoModelFor{task}")
         monkeypatch.setattr(factory, "from_pretrained", classmethod(small))
 
@@ -47,9 +50,21 @@ def shrink_pretrained_models(monkeypatch):
 def test_the_python_blocks_run_and_their_assertions_hold(page, monkeypatch, tmp_path):
     monkeypatch.setattr(table, "HANDLERS", dict(table.HANDLERS))  # a page adds some
     monkeypatch.chdir(tmp_path)
+    blocks = BLOCK.findall(page.read_text("utf-8"))
     if page.name == "transformers.md":
         shrink_pretrained_models(monkeypatch)
-    exec("\n".join(BLOCK.findall(page.read_text("utf-8"))), {"__name__": __name__})
+        blocks = [block for block in blocks if not block.startswith(OPTIONAL_IMPORTS)]
+    exec("\n".join(blocks), {"__name__": __name__})
+
+
+@pytest.mark.parametrize("opening", OPTIONAL_IMPORTS)
+def test_a_transformers_block_that_needs_another_package_runs(opening, monkeypatch, tmp_path):
+    pytest.importorskip(opening.removeprefix("import "))
+    monkeypatch.chdir(tmp_path)
+    shrink_pretrained_models(monkeypatch)
+    first, *others = BLOCK.findall((ROOT / "docs" / "transformers.md").read_text("utf-8"))
+    [block] = [block for block in others if block.startswith(opening)]
+    exec(first + block, {"__name__": __name__})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

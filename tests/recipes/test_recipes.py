@@ -14,10 +14,13 @@ from recipes import causal_lm, detection, graphs, how_collate_works, vqa
 from tests.helpers import TOLERANCE
 
 NAMES = ["vqa", "detection", "segmentation", "ctc", "causal_lm", "graphs", "documents"]
+NAMES += ["vision_language"]
 
 
 @pytest.fixture(params=NAMES)
 def recipe(request):
+    if request.param == "vision_language":
+        pytest.importorskip("transformers")
     return importlib.import_module(f"recipes.{request.param}")
 
 
@@ -110,6 +113,7 @@ def test_given_labels_are_kept(name):
         collate([{"input_ids": [3, 4], "labels": [4]}])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_batches_go_straight_into_a_real_transformers_model_and_trainer(tmp_path):
     transformers = pytest.importorskip("transformers")

@@ -43,11 +43,25 @@ Sample = Mapping[str, Any]
 
 
 class PackedCollator:
-    """Join samples {"input_ids": ..., "labels": ...} with no padding, for `model(**batch)`.
+    """Join a batch into one row with no padding, for a causal language model's `model(**batch)`.
 
-    Each document gets the logits and loss that it gets alone. Labels are unshifted, and default to
-    the ids. A `completion_mask` or `assistant_masks` hides the labels where it is 0. The model is
-    tried on two tiny documents, and refused if it mixes them. It isn't kept.
+    Each document gets the logits and the loss that it gets alone.
+
+    `model` is the transformers model that will get the batches, with or without a wrapper such as
+    peft's. It is tried on two tiny documents, and refused if it mixes them. If its weights are
+    sharded or not loaded yet, its architecture is tried with random weights. It isn't kept.
+
+    A sample is a mapping with these fields, each with one entry per token:
+
+    - `input_ids`, unpadded.
+    - `labels`, unshifted, with -100 where there is nothing to learn. They may be named `label_ids`
+      or `label`. Without them, every token is a target.
+    - `completion_mask` or `assistant_masks`, if any, whose zeros hide labels too.
+    - Any other field that the model's `forward` names, such as `token_type_ids`.
+
+    Trainer would drop those two masks, so making a `PackedCollator` patches Trainer to keep all
+    fields whenever its `data_collator` is one. If you call it from a collate function of your own,
+    set `remove_unused_columns=False`.
     """
 
     # The defaults are for a stored collator that has none of its own.
@@ -77,6 +91,9 @@ class PackedCollator:
     def __call__(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         for position, sample in enumerate(samples):
             _check(sample, position)
+        others = {name: _per_token(samples, name) for name in _given(samples, self._other_inputs)}
+        for position, sample in enumerate(samples):
+            _check_masks(sample, position)
         self._check_lengths([len(sample["input_ids"]) for sample in samples])
         ids = _PACK.collate([sample["input_ids"] for sample in samples], Place(("input_ids",)))
         labels = _PACK.collate([labels_of(sample) for sample in samples], Place(("labels",))).values
@@ -92,9 +109,7 @@ class PackedCollator:
             "use_cache": torch.tensor(False),  # a tensor, since loops call .to() on every field
             "labels": labels.masked_fill(~is_target, IGNORE)[None],
         }
-        for name in _given(samples, self._other_inputs):
-            batch[name] = _per_token(samples, name)[None]
-        return batch
+        return batch | {name: values[None] for name, values in others.items()}
 
     def _check_lengths(self, lengths: list[int]) -> None:
         if len(lengths) < 2:
@@ -137,7 +152,8 @@ def _per_token(samples: Sequence[Sample], name: str) -> Tensor:
             raise Place((name,)).error(
                 f"sample {position} doesn't have an entry for each of its "
                 f"{len(sample['input_ids'])} ids.",
-                "give every sample one entry per id, or remove the field. Only that can be packed.",
+                "give every sample one entry per id, or remove the field. Images can't be packed "
+                "into a row, so for those pad instead, with Collate and the rule Maybe(Pack()).",
             )
     return Pack().collate([sample[name] for sample in samples], Place((name,))).values
 
@@ -174,7 +190,13 @@ def _check(sample: Sample, position: int) -> None:
         raise error("seq_lengths", "is packed already", fix)
     if "shift_labels" in fields:
         raise error("shift_labels", "has labels that would be ignored", "give labels, unshifted.")
-    for name in fields.keys() - {*LOSS_MASKS, *_NO_MASKS_OF_LOSS}:
-        if name.endswith(("_mask", "_masks")) and not all(fields[name]):
-            fix = "name it completion_mask if it is 0 where there is nothing to learn, or drop it."
-            raise error(name, "has a mask that would be ignored", fix)
+
+
+def _check_masks(sample: Sample, position: int) -> None:
+    for name in sample.keys() - {*LOSS_MASKS, *_NO_MASKS_OF_LOSS}:
+        is_mask = str(name).endswith(("_mask", "_masks")) and sample[name] is not None
+        if is_mask and not all(sample[name]):
+            raise Place((name,)).error(
+                f"sample {position} has a mask that would be ignored.",
+                "name it completion_mask if it is 0 where there is nothing to learn, or drop it.",
+            )

@@ -64,7 +64,8 @@ class Evaluation:
                 raise CollateError(
                     f"TokenBudget can't sort an output of shape {list(rows.shape)} by sample, for "
                     f"{len(places)} samples.\nFix: name it in ignore_keys, or leave it out in "
-                    "preprocess_logits_for_metrics."
+                    "preprocess_logits_for_metrics. A collator that joins the samples into one row "
+                    "must be a PackedCollator."
                 )
             return None if rows is None else rows[places]
 

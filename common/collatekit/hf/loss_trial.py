@@ -38,12 +38,20 @@ def padding_changes_the_loss(
     return is_repeatable and not any(agree(x, own, limit, floor=1) for x in padded)
 
 
-def rows_of(batch: Inputs, count: int) -> list[Inputs]:
-    """Each of `count` samples as a batch of one. There are none if they are packed into a row."""
-    fields = {name: x for name, x in batch.items() if isinstance(x, Tensor) and x.dim()}
-    if not fields or any(len(x) != count for x in fields.values()):
+def rows_of(batch: Inputs, count: int, alone: Inputs) -> list[Inputs]:
+    """Each of `count` samples as a batch of one. There are none if they are packed into a row.
+
+    A field with no row per sample, such as the joined patches of images, is taken from `alone`.
+    """
+    names = [name for name in batch if _has_rows(batch[name], count)]
+    names = [name for name in names if _has_rows(alone.get(name), 1)]
+    if not names:
         return []
-    return [{**batch, **{name: x[i : i + 1] for name, x in fields.items()}} for i in range(count)]
+    return [{**alone, **{name: batch[name][i : i + 1] for name in names}} for i in range(count)]
+
+
+def _has_rows(field: Any, count: int) -> bool:
+    return isinstance(field, Tensor) and field.shape[:1] == (count,)
 
 
 def _has_the_same_targets(model: nn.Module, row: Inputs, alone: Inputs) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._core.records import is_from
 
 IGNORE = -100
+_OUTPUTS_PER_IMAGE = "image_outputs", "image_hidden_states", "video_outputs", "audio_outputs"
 
 
 def transformers_model_in(model: nn.Module) -> Any:
@@ -32,6 +33,13 @@ def count_targets(model: nn.Module, batch: Mapping[str, Any]) -> int:
     if labels.dim() > 1 and is_causal_lm(model):
         labels = labels[..., 1:]  # nothing predicts the first token
     return int((labels != IGNORE).sum())
+
+
+def outputs_to_ignore(model: nn.Module) -> list[str]:
+    """A language model's cache, and what only a batch with images has. They are no predictions."""
+    config = transformers_model_in(model).config
+    cache = getattr(config, "keys_to_ignore_at_inference", ["cache", "past_key_values"])
+    return [*cache, *_OUTPUTS_PER_IMAGE, "rope_deltas"]
 
 
 # These limits lie at thousands of tokens, where a trial would cost too much.

@@ -20,6 +20,10 @@ def why_unfit(model: Any, pack: Callable[[list[Any]], dict[str, Tensor]]) -> str
     """The reason why documents can't share a row in this model, or "" if they can."""
     if not is_causal_lm(model):
         return "it is no causal language model of transformers'"
+    adapters = getattr(model, "peft_config", {}).values()
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        # The trial's documents don't hold those tokens, so it wouldn't see this.
+        return "its activated LoRA looks for its invocation tokens in the whole row"
     inner = transformers_model_in(model)
     with torch.inference_mode(False), torch.device("cpu"):
         row = pack([{"input_ids": FIRST}, {"input_ids": SECOND}])

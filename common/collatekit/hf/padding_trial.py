@@ -52,7 +52,7 @@ class PaddingTrial:
 
         self._alone = collated([self._short]).tight().for_model()
         self._together = collated([*mates, self._short]).for_model()
-        self._rows = rows_of(self._together, len(mates) + 1)
+        self._rows = rows_of(self._together, len(mates) + 1, self._alone)
         # A collator that hides tokens at random gives nothing to compare.
         again = (collated([*mates, self._short]).for_model() for _ in range(_REPEATS))
         self._is_random = not all(agree(batch, self._together, rounding=0) for batch in again)
@@ -85,9 +85,9 @@ class PaddingTrial:
             is_repeatable = is_right(self._alone)
             if is_repeatable and not is_right(self._together):
                 raise self._error("output", self._fix(config, is_right))
-            if self._rows and padding_changes_the_loss(
-                model, run, self._alone, self._rows, rounding
-            ):
+            # The loss is to blame only in a row that gives the sample's own output.
+            rows = [row for row in self._rows if not is_repeatable or _holds(is_right, row)]
+            if rows and padding_changes_the_loss(model, run, self._alone, rows, rounding):
                 raise self._error("loss", _FIX_OF_LABELS)
 
     def _error(self, what: str, fix: str) -> CollateError:
@@ -111,6 +111,13 @@ class PaddingTrial:
             "weren't tried: check_invariance finds the layer that reads the padding. If the mask "
             "doesn't stop it, use the plain Trainer with batch sizes of 1."
         )
+
+
+def _holds(check: Callable[[Mapping[str, Any]], bool], row: Mapping[str, Any]) -> bool:
+    try:
+        return check(row)
+    except Exception:  # as when the mate's row is given the short sample's images
+        return False
 
 
 def _in_a_corner(batched: Tensor, own: Tensor, rounding: float) -> bool:

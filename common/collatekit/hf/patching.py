@@ -20,15 +20,24 @@ def let_trainer_serve(collator_class: type) -> None:
     usual = Trainer._get_dataloader
 
     @functools.wraps(usual)
-    def get_dataloader(trainer: Any, *arguments: Any, **options: Any) -> Any:
+    def get_dataloader(trainer: Any, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(trainer.data_collator, collator_class):
-            return usual(trainer, *arguments, **options)
+            return usual(trainer, dataset, *arguments, **options)
         if trainer.args.n_gpu > 1:
             raise data_parallel_error()
+        dataset = without_unwanted_mask(dataset, trainer.args)
         with setting(trainer.args, remove_unused_columns=False):
-            return usual(trainer, *arguments, **options)
+            return usual(trainer, dataset, *arguments, **options)
 
     Trainer._get_dataloader = get_dataloader
+
+
+def without_unwanted_mask(dataset: Any, args: Any) -> Any:
+    """Asked to learn the prompts too, TRL still leaves their `completion_mask` in the data."""
+    learns_prompts = getattr(args, "completion_only_loss", None) is False
+    if learns_prompts and "completion_mask" in next(iter(dataset), ()):
+        return dataset.remove_columns("completion_mask")
+    return dataset
 
 
 def data_parallel_error() -> CollateError:

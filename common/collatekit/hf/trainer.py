@@ -1,5 +1,6 @@
 """`TokenBudget`: batches under a token budget for transformers' Trainer, with results in order."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +15,12 @@ from .._core.sizes import as_columns, check_within
 from ..containers import Packed
 from ..packing import PackBatchSampler
 from ..sampler import BucketBatchSampler
-from .collator import LOSS_MASKS, PackedCollator, labels_of
+from .collator import PackedCollator
+from .dropped_fields import refuse_dropped_masks, refuse_dropped_optional_fields
 from .evaluation import Evaluation, Share
-from .models import IGNORE, count_targets, is_causal_lm
+from .models import IGNORE, count_targets, is_causal_lm, outputs_to_ignore
 from .padding_trial import PaddingTrial
-from .patching import setting
+from .patching import setting, without_unwanted_mask
 from .resuming import SameBatches
 from .weighting import EqualWeights
 
@@ -29,10 +31,26 @@ _LOADER_OPTIONS = (
 
 
 class TokenBudget(EqualWeights, SameBatches):
-    """Put it before the Trainer: `class MyTrainer(TokenBudget, Trainer): budget = 4096`.
+    """Make a Trainer batch by tokens: `class MyTrainer(TokenBudget, Trainer): budget = 4096`.
 
-    `budget` caps each process's tokens per batch, padding included, and replaces the batch sizes.
-    Every target weighs the same, and a model whose output or loss changes in a batch is refused.
+    `budget` is the most tokens in one process's batch, padding included. It replaces the batch
+    sizes and the sampler in training, evaluation and prediction. Override `size_of` if a sample's
+    size is not the length of its `input_ids`.
+
+    Every target weighs the same, be it a classifier's sample or a language model's token. For that,
+    each step's mean loss and its `max_grad_norm` are scaled by its number of targets. The log shows
+    the unscaled mean. DeepSpeed clips by a limit of its own, which undoes the weight of those steps
+    that it clips.
+
+    Predictions come in the data set's order, with a row per sample even if they were packed. With
+    `batch_eval_metrics`, `compute_metrics` gets the batches in the order in which they run.
+
+    Before the first step, a short sample is run alone and beside a long one, and a model whose
+    output or loss differs is refused. Nothing is compared if the collator is random, as for masked
+    language models, or if `model(**batch)` doesn't run.
+
+    A checkpoint resumes only with the budget, data, seed and number of processes that it was saved
+    with, unless `ignore_data_skip=True` gives up its place in the data.
     """
 
     budget: int = 4096
@@ -52,7 +70,11 @@ class TokenBudget(EqualWeights, SameBatches):
             raise TypeError(f"TokenBudget must come first: class {cls.__name__}(TokenBudget, ...).")
 
     def size_of(self, sample: Mapping[str, Any]) -> Any:
-        """A sample's length, or its source's and its target's, which the budget adds up."""
+        """The number of tokens that `sample`, an item of the data set, takes up in a batch.
+
+        For an encoder-decoder it is a pair, the source's and the target's, which the budget adds
+        up. Override this if your collator tokenizes the samples or rounds their lengths up.
+        """
         name = getattr(self.model, "main_input_name", "input_ids")
         if name not in sample:
             raise CollateError(
@@ -65,7 +87,17 @@ class TokenBudget(EqualWeights, SameBatches):
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             labels = sample.get("labels", ())
             return size, len(labels) if np.ndim(labels) else 0
+        if getattr(self.args, "pad_to_multiple_of", None):  # TRL sets it unasked on some GPUs
+            multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
+            return math.ceil(size / multiple) * multiple
         return size
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        # After evaluate(), Accelerate takes the model for prepared, and wouldn't wrap it in DDP.
+        # Each process would then train a model of its own.
+        if self.accelerator.distributed_type.startswith("MULTI_"):
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return super().train(*arguments, **options)  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         usual = super().get_train_dataloader()  # type: ignore[misc]
@@ -97,6 +129,8 @@ class TokenBudget(EqualWeights, SameBatches):
         own["_loss_shifts_labels"] = is_causal_lm(self.model)  # Trainer overlooks GPT-2
         if compute and not self.args.batch_eval_metrics:
             own["compute_metrics"] = lambda seen: compute(evaluation.for_metrics(seen))
+        if is_causal_lm(self.model) and options.get("ignore_keys", ()) is None:
+            options["ignore_keys"] = outputs_to_ignore(self.model)
         # Each process's loss is then the mean of its own batch.
         with setting(self, **own), setting(self.args, average_tokens_across_devices=False):
             output = loop(dataloader, *arguments, **options)
@@ -125,7 +159,9 @@ class TokenBudget(EqualWeights, SameBatches):
         usual = super()._get_dataloader(dataset, *arguments, **options)  # type: ignore[misc]
         is_packed = isinstance(self.data_collator, PackedCollator)
         if self.args.remove_unused_columns and not is_packed:
-            _refuse_dropped_masks(dataset, kept=self._signature_columns)
+            kept = self._signature_columns
+            refuse_dropped_masks(without_unwanted_mask(dataset, self.args), kept)
+            refuse_dropped_optional_fields(self.data_collator, dataset, kept)
         return usual
 
     def _run_trials(self, model: Any) -> None:
@@ -165,27 +201,6 @@ class TokenBudget(EqualWeights, SameBatches):
             self._trials += (PaddingTrial(self.model, loader, sizes, self.budget, is_packed),)
         alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
         return prepare_data_loader(loader, self.args.device, put_on_device=True, **alone)
-
-
-def _refuse_dropped_masks(dataset: Any, kept: list[str]) -> None:
-    """Trainer drops the fields that the model doesn't name, and would then train on the prompt."""
-    if isinstance(dataset, IterableDataset):
-        return
-    for index in range(len(dataset)):
-        sample = dataset[index]
-        fields = sample if isinstance(sample, Mapping) and "input_ids" in sample else ()
-        dropped = [name for name in LOSS_MASKS if name in fields and name not in kept]
-        if not dropped:
-            return
-        for name in dropped:
-            pairs = zip(labels_of(sample), sample[name], strict=False)
-            if any(label != IGNORE and not is_target for label, is_target in pairs):
-                raise CollateError(
-                    f"Trainer would drop the {name} of sample {index}, and learn what it hides.\n"
-                    f"Fix: give each sample labels that are {IGNORE} where its {name} is 0, and "
-                    "its ids elsewhere. If your collator reads the mask, set "
-                    "remove_unused_columns=False."
-                )
 
 
 def _by_document(row: Any, lengths: np.ndarray) -> Any:

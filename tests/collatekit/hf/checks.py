@@ -119,6 +119,7 @@ def weighs_every_target_equally(folder):
         settings["gradient_accumulation_steps"] = accumulation
         trainer = make_trainer(model, collate, folder, settings=settings, train_dataset=samples)
         before, steps = weight.detach().clone(), len(trainer.get_train_dataloader()) / accumulation
+        trainer.evaluate(samples[:2])  # which must not keep the processes from sharing gradients
         trainer.train()
         assert_close((before - weight) / (1e-7 * steps), expected, atol=1e-5, rtol=1e-3)
 

@@ -17,6 +17,15 @@ PAD_BOTH = Collate({"input_ids": Pad(), "labels": Pad(-100)}, plain=True, masks=
 NO_DROPOUT = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop", "hidden_dropout_prob"], 0.0)
 NO_DROPOUT["attention_probs_dropout_prob"] = 0.0
 T5 = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+QUIET = {"report_to": "none", "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
+
+
+def import_trl():
+    """Its trainers report to the hub, unless conftest.py has turned that off in time."""
+    from huggingface_hub import constants
+
+    assert constants.HF_HUB_DISABLE_TELEMETRY
+    return pytest.importorskip("trl")
 
 
 def tiny(kind, task="CausalLM", attention=None, **settings):
@@ -52,9 +61,8 @@ def alone(model, sample):
 
 def make_trainer(model, collate, folder, budget=24, base="", settings=None, **options):
     pytest.importorskip("accelerate")
-    quiet = {"report_to": "none", "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
     arguments = getattr(transformers, f"{base}TrainingArguments")(
-        folder, **quiet | (settings or {})
+        folder, **QUIET | (settings or {})
     )
     cls = type(
         "Budgeted", (TokenBudget, getattr(transformers, f"{base}Trainer")), {"budget": budget}

@@ -38,12 +38,13 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 LINEAR = dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "head_dim"], 8)
 
 
+@pytest.mark.slow
 def test_importing_hf_does_not_import_transformers():
     code = "import sys, collatekit.hf; print({'transformers', 'accelerate'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -212,6 +213,7 @@ def test_a_model_without_its_weights_is_judged_by_its_architecture(unload):
         PackedCollator(unload(tiny("lfm2", **GROUPED, layer_types=["conv", "full_attention"])))
 
 
+@pytest.mark.slow
 def test_pretrained_distilgpt2_packs_in_float16():
     model, tokenizer = pretrained("distilbert/distilgpt2", "CausalLM", dtype=torch.float16)
     samples = [{"input_ids": tokenizer.encode(text)} for text in TEXTS[:2]]
@@ -319,6 +321,7 @@ def test_predict_says_that_it_leaves_out_the_mean_loss():
     assert list(result) == ["logits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "task", "pad", "is_quick"),
     [
@@ -345,3 +348,12 @@ def test_a_peft_model_predicts_and_packs(task_type):
     expected = [alone(model, sample).logits[0] for sample in samples]
     assert_close([result.logits for result in predict(model, samples, PAD_IDS)], expected)
     assert_close(model(**PackedCollator(model)(samples)).logits[0], torch.cat(expected))
+
+
+def test_a_lora_that_starts_at_its_invocation_tokens_is_not_packed():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["v_proj"], alora_invocation_tokens=[20]
+    )
+    with pytest.raises(CollateError, match=r"activated LoRA.*\nFix: pad instead"):
+        PackedCollator(peft.get_peft_model(tiny("llama"), lora))

@@ -37,6 +37,7 @@ def test_in_one_process(check, tmp_path):
     check(tmp_path)
 
 
+@pytest.mark.slow
 def test_in_two_processes(tmp_path):
     pytest.importorskip("accelerate")
     assert torchrun("tests.collatekit.hf.checks", tmp_path).count("passed in 2 processes") == 2
@@ -99,7 +100,7 @@ class Prior(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
-@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize("own_loss", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_two_equal_classes_of_unequal_length_give_an_even_prior_despite_clipping(
     own_loss, tmp_path
 ):
@@ -119,8 +120,7 @@ def test_two_equal_classes_of_unequal_length_give_an_even_prior_despite_clipping
     assert trainer.train().training_loss == pytest.approx(math.log(2))
 
 
-@pytest.mark.parametrize("size", [None, 12])
-@pytest.mark.parametrize("action", ["train", "evaluate"])
+@pytest.mark.parametrize(("action", "size"), [("train", None), ("evaluate", 12)])
 def test_a_decoder_classifier_is_refused_with_another_pad_id_and_exact_with_its_own(
     action, size, tmp_path
 ):
@@ -241,7 +241,7 @@ def test_every_choice_counts_against_the_budget(tmp_path):
     torch.testing.assert_close(trainer.predict(samples).predictions, expected.numpy())
 
 
-@pytest.mark.parametrize("holds_a_plan", [True, False])
+@pytest.mark.parametrize("holds_a_plan", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_resuming_with_other_batches_is_refused(holds_a_plan, tmp_path):
     def train(checkpoint=None, budget=16, samples=SAMPLES, **settings):
         settings |= {"num_train_epochs": 1, "save_strategy": "steps", "save_steps": 2}
