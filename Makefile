@@ -2,15 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 EXAMPLES := image_variable_size seq2seq_translation sparse_tuples
+LESSONS := $(EXAMPLES:%=tests/%/test_broken_then_fixed.py)
 
-.PHONY: demo test test-lowest test-newest lint
+.PHONY: demo lessons test test-all test-lowest test-newest lint
 
 demo: $(INSTALLED)
 	for example in $(EXAMPLES); do $(BIN)/python -m $$example.broken || exit 1; done
 	for example in $(EXAMPLES); do $(BIN)/python -m $$example.fixed || exit 1; done
 
-test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2
+# Each error reproduced, then fixed.
+lessons: $(INSTALLED)
+	$(BIN)/python -m pytest -q -o console_output_style=classic $(LESSONS)
+
+test: lessons
+	$(BIN)/python -m pytest -n 2 -m "not lesson and not slow"
+
+# Adds the sweeps, the compiler, pretrained models and most launches of torchrun.
+test-all: test
+	$(BIN)/python -m pytest -n 2 -m slow
 
 # In an environment of its own, with every `>=` of pyproject.toml as `==`.
 test-lowest:

@@ -11,8 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
+from examplekit import UserError
 from examplekit.run_folder import RUN_FILES
 from seq2seq_translation.data.synthetic import synthetic_splits
+from sparse_tuples.predict import TrainedRun
 
 from .helpers import EXAMPLES, ROOT, checkpoint_of, command, flags, losses_of, metrics_of
 
@@ -95,6 +97,27 @@ def test_fixed_runs_as_a_script_on_built_in_data(example, tmp_path):
 def test_predict_prints_a_line_per_input(example, tiny, reference):
     result = command(f"{example}.predict", "--run", reference, "--", *tiny[1])
     assert (result.returncode, len(result.stdout.splitlines())) == (0, 2), result.stderr
+
+
+@pytest.mark.parametrize("example", EXAMPLES[:2], indirect=True)
+def test_a_run_loaded_in_python_predicts_what_the_command_prints(example, tiny, reference, capsys):
+    predict = importlib.import_module(f"{example}.predict")
+    capsys.readouterr()
+    predict.main(flags("--run", reference, "--", *tiny[1]))
+    run = predict.TrainedRun(str(reference))
+    assert run.predict(tiny[1]) == capsys.readouterr().out.splitlines()
+    assert run.predict([]) == []
+    with pytest.raises(UserError, match="takes a list"):
+        run.predict(tiny[1][0])
+
+
+@pytest.mark.parametrize("example", EXAMPLES[2:], indirect=True)
+def test_a_run_loaded_in_python_gives_records_their_targets_on_the_datas_scale(example, reference):
+    run = TrainedRun(reference)
+    record = (2, 1, [0, 1], 0.69, np.array([0.5, 0.5])), None
+    assert 5 < run.predict([record])[0].item() < 25  # the targets are 0 to 29
+    with pytest.raises(UserError, match="record 1: 2 ids but 1 weights"):
+        run.predict([record, ((2, 1, [0, 1], 0.0, [1.0]), None)])
 
 
 @slow_but_for_records

@@ -17,6 +17,7 @@ from examplekit import ranks, run_folder
 from examplekit.args import TrainArgs
 from examplekit.batching import batch_sampler
 from examplekit.errors import UserError
+from examplekit.run import Run
 from seq2seq_translation import predict as translate
 from sparse_tuples import predict
 from sparse_tuples.data import records
@@ -285,3 +286,11 @@ def test_more_processes_than_devices_are_refused(monkeypatch, device):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     with pytest.raises(UserError, match="--nproc-per-node, or use --device cpu"):
         ranks.join(torch.device(device))
+
+
+def test_a_run_that_is_given_no_optimizer_trains_as_the_examples_do(tmp_path, monkeypatch):
+    main(flags(*QUICK, "--epochs", 2, "--out", tmp_path / "given"))
+    start = Run.start
+    monkeypatch.setattr(Run, "start", lambda *arguments: start(*arguments[:-1]))
+    main(flags(*QUICK, "--epochs", 2, "--out", tmp_path / "default"))
+    assert losses_of(tmp_path / "default") == losses_of(tmp_path / "given")
