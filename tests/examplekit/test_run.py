@@ -119,7 +119,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_an_epoch(run):
 
 def test_without_out_each_run_gets_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    folders = {run_folder.create_folder(None, "example", overwrite=False) for _ in range(3)}
+    folders = {run_folder.create_folder(None, "example") for _ in range(3)}
     assert len(folders) == 3
     assert folders == set(Path("runs").iterdir())
 
