@@ -183,6 +183,19 @@ def stacked_tuples() -> None:
     assert (inputs.shape, labels.tolist()) == ((2, 2), [0, 1])
 
 
+@entry("expected Tensor as element ... but got numpy.ndarray")
+def padded_arrays() -> None:
+    """The default collate converts NumPy arrays, but `pad_sequence`, `torch.stack` and `torch.cat`
+    don't. In a collate function of your own, convert each sample first."""
+    samples: Any = [np.array([1, 2]), np.array([3])]
+    with fails():
+        pad_sequence(samples, batch_first=True)
+    batch = pad_sequence([torch.from_numpy(sample) for sample in samples], batch_first=True)
+    assert batch.tolist() == [[1, 2], [3, 0]]
+    # With collatekit
+    assert Pad()(samples).data.tolist() == [[1, 2], [3, 0]]
+
+
 @entry("KeyError", "with a key that only some samples have")
 def dict_keys_differ() -> None:
     """The keys come from the first sample. In the other order, the key is dropped silently, which

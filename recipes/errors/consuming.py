@@ -1,5 +1,6 @@
 """Errors when the model or the loss meets the batch."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn, tensor
@@ -48,6 +49,18 @@ def list_into_conv() -> None:
     assert conv(Pad(dims=(-2, -1))(images).data).shape == (2, 1, 6, 5)
 
 
+@entry("must be Tensor, not list")
+def list_into_layer() -> None:
+    """A layer or a loss got a Python list. Make one tensor of it in the collate function, with
+    padding if the samples differ in length."""
+    samples, embedding = [tensor([1, 2]), tensor([3])], nn.Embedding(4, 2)
+    with fails():
+        embedding(samples)
+    assert_close(embedding(pad_sequence(samples, batch_first=True))[1, :1], embedding(samples[1]))
+    # With collatekit
+    assert_close(embedding(Pad()(samples).data)[1, :1], embedding(samples[1]))
+
+
 @entry("expected input ... to have ... channels, but got ... channels instead")
 def hwc_vs_chw() -> None:
     """NumPy and PIL images are channels last, and collating doesn't permute them."""
@@ -68,6 +81,18 @@ def shorter_than_the_kernel() -> None:
     sums = F.conv1d(pad_sequence(samples, batch_first=True)[:, None], kernel, padding="same")
     assert sums[0, 0].tolist() == [1 + 2, 1 + 2]
     assert sums[1, 0, :1].tolist() == [4]  # the rest of this row is padding
+
+
+@entry("Output size is too small")
+def smaller_than_the_pool() -> None:
+    """Each pooling halves the image, and this one has no row left for the last. Padding to a larger
+    batch mate hides that. Scale small images up, or pool with `ceil_mode=True`, which keeps a
+    partial window. That also changes the output for other odd sizes, so train with it too."""
+    image = torch.arange(8.0).reshape(1, 1, 2, 4)
+    with fails():
+        nn.Sequential(nn.MaxPool2d(2), nn.MaxPool2d(2))(image)
+    net = nn.Sequential(nn.MaxPool2d(2, ceil_mode=True), nn.MaxPool2d(2, ceil_mode=True))
+    assert net(image).item() == image.max()
 
 
 @entry("mat1 and mat2 shapes cannot be multiplied", "after a `flatten` of another image size")
@@ -117,6 +142,27 @@ def python_float64() -> None:
     assert layer(default_collate(samples).float()).dtype == torch.float32
     # With collatekit
     assert layer(Collate(Stack(torch.float32))(samples)).dtype == torch.float32
+
+
+@entry("Input type (double) and bias type (float) should be the same")
+def float64_images() -> None:
+    """Dividing a NumPy image by 255 makes it float64, and the layer's weights are float32."""
+    images, conv = [np.full((3, 4, 5), 255, np.uint8) / 255] * 2, nn.Conv2d(3, 1, 1)
+    with fails():
+        conv(default_collate(images))
+    assert_close(conv(default_collate(images).float()), conv(torch.ones(2, 3, 4, 5)))
+    # With collatekit
+    assert_close(conv(Stack(torch.float32)(images)), conv(torch.ones(2, 3, 4, 5)))
+
+
+@entry("Input type (unsigned char) and bias type (float) should be the same")
+def uint8_images() -> None:
+    """Pixels from PIL or NumPy are uint8, from 0 to 255, and collating keeps them so. Divide the
+    batch by 255, which gives float32 from 0 to 1. `.float()` alone doesn't scale them."""
+    images, conv = [np.full((3, 4, 5), 255, np.uint8)] * 2, nn.Conv2d(3, 1, 1)
+    with fails():
+        conv(default_collate(images))
+    assert_close(conv(default_collate(images) / 255), conv(torch.ones(2, 3, 4, 5)))
 
 
 @entry("index out of range in self")

@@ -207,6 +207,20 @@ def batch_sampler_exclusive() -> None:
     assert [len(batch) for batch in DataLoader(samples, batch_sampler=buckets)] == [2, 2]
 
 
+@entry(
+    "unsupported operand type(s) for //: 'int' and 'NoneType'",
+    "or `unsupported operand type(s) for /: 'int' and 'NoneType'`",
+)
+def no_batch_size() -> None:
+    """A loader with a `batch_sampler` has None as its `batch_size`. The number of batches is
+    `len(loader)`, which also counts a smaller last batch."""
+    dataset: Any = [tensor([i]) for i in range(5)]
+    loader: Any = DataLoader(dataset, batch_sampler=BatchSampler(range(5), 2, drop_last=False))
+    with fails():
+        len(dataset) // loader.batch_size
+    assert len(loader) == len(list(loader)) == 3
+
+
 @entry("list indices must be integers or slices, not list")
 def batch_sampler_as_sampler() -> None:
     """A batch sampler went in as `sampler=`, so each index is a whole batch. A dataset that takes
