@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.finish(scores, baseline="the commonest class")
 
 
-# Stored collates name these three in this file.
+# Collates that were pickled with version 1 look for these here. A copy of this file needs none.
 padded, resized, channels_first = strategies.padded, strategies.resized, strategies.channels_first
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.finish(scores, baseline="copy the source", overlap=overlap)
 
 
-squeeze_and_pad = strategies.squeeze_and_pad  # stored collates name it in this file
+# Collates that were pickled with version 1 look for this here. A copy of this file doesn't need it.
+squeeze_and_pad = strategies.squeeze_and_pad
 
 if __name__ == "__main__":
     kit.run_command(main)

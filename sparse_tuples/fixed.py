@@ -31,7 +31,7 @@ def make_loader(dataset: SparseDataset, args: Args, training: bool = False) -> D
     if strategies.is_asked_for(args):
         return strategies.make_loader(dataset, args, training)
     rank, world_size = kit.rank_and_world_size(training)  # 0 and 1, unless under torchrun
-    # Packed batches have no padding, so shuffle=True would do too. This adds a limit on the ids.
+    # Packed batches have no padding to save. Here the sampler serves --budget and torchrun.
     sampler = BucketBatchSampler(
         dataset.sizes,
         batch_size=args.batch_size,

@@ -36,6 +36,8 @@ def collate(samples: Sequence[Any]) -> dict[str, Tensor]:
     """Batch records ((count, span, [ids], entropy, array(weights)), array(target))."""
     features, targets = zip(*samples, strict=True)
     counts, spans, ids, entropies, weights = zip(*features, strict=True)
+    if list(map(len, ids)) != list(map(len, weights)):  # or a record would get its neighbour's
+        raise ValueError("Every record needs one weight per id.")
     scalars = list(zip(counts, spans, entropies, strict=True))
     # Each dtype is spelled out: NumPy's float64 would not pass a float32 layer, and a batch of
     # empty records would otherwise have float ids.

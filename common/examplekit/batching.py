@@ -15,7 +15,7 @@ from collatekit.inference import by_index
 
 from . import ranks
 from .args import TrainArgs
-from .loop import Parts
+from .loop import Parts, set_epoch
 
 Cost = Callable[[Sequence[float]], float]
 
@@ -69,10 +69,13 @@ def batch_sampler(
 
 def predict(model: nn.Module, loader: Any, forward: Callable[[Any, Any], Any]) -> list[Any]:
     """Each sample's result, in the dataset's order. Under torchrun, the ranks share the work."""
-    loader.batch_sampler.set_epoch(0)  # so that every rank, and every call, has the same batches
+    set_epoch(loader, 0)  # so that every call has the same batches
+    batches = ranks.gather([list(indices) for indices in loader.batch_sampler])[0]
+    left_out = set(range(len(loader.dataset))).difference(*batches)  # as by drop_last
+    batches += [[index] for index in sorted(left_out)]
     own_share = DataLoader(
         loader.dataset,
-        batch_sampler=list(loader.batch_sampler)[ranks.rank() :: ranks.count()],
+        batch_sampler=batches[ranks.rank() :: ranks.count()],
         collate_fn=loader.collate_fn,
         num_workers=loader.num_workers,
     )
@@ -83,7 +86,7 @@ def predict(model: nn.Module, loader: Any, forward: Callable[[Any, Any], Any]) -
 
 def ordinary_batch(loader: Any) -> Any:
     """A training batch to look at: the last of the first epoch, since the first is the largest."""
-    loader.batch_sampler.set_epoch(0)
+    set_epoch(loader, 0)
     *_, indices = loader.batch_sampler
     batch = loader.collate_fn([loader.dataset[index] for index in indices])
     return batch[0] if isinstance(batch, Parts) else batch

@@ -13,6 +13,7 @@ import copy
 import math
 import os
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ Metrics = dict[str, float]
 View = dict[str, Padded | Packed | list[Tensor]]  # the variable-size fields of a batch, by name
 
 WARMUP_STEPS = 100
+LOWER_IS_BETTER = re.compile(r"(?i)(^|[\W_])(loss|error|mae|r?mse|perplexity|ppl|[wc]er)($|[\W_])")
 STEPS_PER_LOG = 20  # on an accelerator, where reading a loss waits for all the work before it
 
 
@@ -106,10 +108,14 @@ class Training:
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """This epoch's batches, on the device. The gradients are cleared before each."""
         epoch, started = len(self.progress.history), time.perf_counter()
+        if not len(loader):
+            raise UserError("The loader gives no batch. With drop_last, lower --batch-size.")
         sampler: Any = loader.batch_sampler
-        sampler.set_epoch(epoch)
-        weights = _step_weights([len(indices) for indices in sampler])
-        sampler.set_epoch(epoch)  # again, since a pass over the sampler uses its epoch up
+        weights = [1.0] * len(loader)
+        if hasattr(sampler, "set_epoch"):  # so its batches are known ahead
+            sampler.set_epoch(epoch)
+            weights = _step_weights([len(indices) for indices in sampler])
+        set_epoch(loader, epoch)  # a pass over a sampler uses its epoch up
         self._bar = tqdm(
             total=len(loader),
             desc=f"{self.label} {epoch + 1}/{self.last_epoch}",
@@ -207,6 +213,11 @@ class Training:
         self.require_finite(validation)
         progress, loss = self.progress, self._total / self._terms
         name, score = next(iter(validation.items()))
+        if score > 0 and LOWER_IS_BETTER.search(name):
+            raise UserError(
+                f'The first score picks the best epoch, and higher is better, but "{name}" sounds '
+                f'like the opposite. Pass {{"negative_{name}": -value}}, or put another first.'
+            )
         self._bar.set_postfix({"loss": f"{loss:.4f}", f"val {name}": f"{score:.3f}"})
         self._open_bar.close()
 
@@ -254,6 +265,12 @@ class Training:
                     f"--lr {max(self._full_rates):g} is too high, or that the data holds extreme "
                     "values."
                 )
+
+
+def set_epoch(loader: DataLoader[Any], epoch: int) -> None:
+    for sampler in (loader.batch_sampler, loader.sampler):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
 
 
 def _step_weights(batch_sizes: list[int]) -> list[float]:

@@ -46,6 +46,11 @@ def check_resumable(
                 f"The run in {folder} has {flag(name)} {value}, not {header['args'].get(name)}. "
                 "Leave the flag out, or start a new run."
             )
+    if (optimizer := saved.get("optimizer", "AdamW")) != header["optimizer"]:
+        raise UserError(
+            f"The run in {folder} was trained with {optimizer}, not {header['optimizer']}. Go back "
+            "to that optimizer, or start a new run."
+        )
     if not _is_same_data(folder, saved, header, splits):
         raise UserError(
             f"The data differs from what the run in {folder} was trained on. Give the same --data, "

@@ -54,6 +54,7 @@ class Run:
             "args": args.saved() | {"epochs": self.epochs},
             "data": splits.digests(),
             "setup": setup,
+            "optimizer": type(optimizer).__name__,
             "processes": ranks.count(),
             "wandb": uuid.uuid4().hex[:12],
         }

@@ -86,6 +86,17 @@ def test_a_scheduler_that_would_have_no_effect_is_refused():
             one_pass(training, loader)
 
 
+@pytest.mark.parametrize("name", ["loss", "val_loss", "MAE"])
+def test_a_first_score_that_would_pick_the_worst_epoch_is_refused(name):
+    training, loader = make()
+    for _ in training.epochs():
+        one_pass(training, loader)
+        with pytest.raises(UserError, match="higher is better"):
+            training.end_epoch({name: 0.5})
+        training.end_epoch({f"negative_{name}": -0.5})
+    assert training.progress.best_epoch == 1
+
+
 def test_the_best_epoch_is_picked_on_validation():
     (training, loader), weights = make(epochs=3), []
     for epoch in training.epochs():

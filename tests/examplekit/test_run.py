@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from examplekit import ranks, run_folder
 from examplekit.args import TrainArgs
@@ -19,10 +20,11 @@ from examplekit.batching import batch_sampler
 from examplekit.errors import UserError
 from examplekit.run import Run
 from seq2seq_translation import predict as translate
-from sparse_tuples import predict
+from sparse_tuples import fixed, predict
+from sparse_tuples.collate import collate
 from sparse_tuples.data import records
 from sparse_tuples.fixed import main
-from tests.helpers import ROOT, checkpoint_of, flags, losses_of
+from tests.helpers import ROOT, checkpoint_of, flags, losses_of, metrics_of
 
 SIX_RECORDS = ROOT / "sparse_tuples" / "six_records.txt"
 QUICK = "--data", SIX_RECORDS, "--batch-size", 2, "--seed", 3
@@ -294,3 +296,23 @@ def test_a_run_that_is_given_no_optimizer_trains_as_the_examples_do(tmp_path, mo
     monkeypatch.setattr(Run, "start", lambda *arguments: start(*arguments[:-1]))
     main(flags(*QUICK, "--epochs", 2, "--out", tmp_path / "default"))
     assert losses_of(tmp_path / "default") == losses_of(tmp_path / "given")
+
+
+def test_a_copy_of_fixed_py_may_use_a_plain_loader_that_drops_samples(tmp_path, monkeypatch):
+    def plain(dataset, args, training=False):
+        return DataLoader(dataset, 3, shuffle=True, drop_last=True, collate_fn=collate)
+
+    monkeypatch.setattr(fixed, "make_loader", plain)
+    main(flags(*QUICK, "--epochs", 1, "--out", tmp_path))
+    test = fixed.load_splits(fixed.Args(data=str(SIX_RECORDS), seed=3)).test
+    predictions = torch.stack(predict.TrainedRun(tmp_path).predict(test))
+    error = (predictions - collate(test)["target"]).abs().mean().item()
+    assert len(test) == 1  # which the loader drops
+    assert metrics_of(tmp_path)["test"]["mae"] == pytest.approx(error, rel=1e-5)
+
+
+def test_a_run_is_not_resumed_with_another_optimizer(tmp_path, monkeypatch):
+    main(flags(*QUICK, "--epochs", 1, "--out", tmp_path))
+    monkeypatch.setattr(torch.optim, "AdamW", torch.optim.SGD)
+    with pytest.raises(UserError, match="trained with AdamW, not SGD"):
+        main(flags("--out", tmp_path, "--resume", "--epochs", 2))

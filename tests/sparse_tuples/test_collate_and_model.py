@@ -1,5 +1,6 @@
 """The details of collate.py and model.py, which the lesson doesn't go into."""
 
+import pytest
 import torch
 
 from sparse_tuples import broken
@@ -48,3 +49,9 @@ print(losses)
 """
     history = run_pasted("sparse_tuples", tmp_path, program)
     assert history[-1] < history[0] / 2
+
+
+def test_a_record_never_gets_its_neighbours_weight():
+    records = [((2, 9, [7, 9], 0.6, weights), [1.0]) for weights in ([0.5, 0.2, 0.3], [1.0])]
+    with pytest.raises(ValueError, match="one weight per id"):
+        collate(records)
