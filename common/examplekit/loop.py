@@ -268,7 +268,8 @@ class Training:
 
 
 def set_epoch(loader: DataLoader[Any], epoch: int) -> None:
-    for sampler in (loader.batch_sampler, loader.sampler):
+    samplers: list[Any] = [loader.batch_sampler, loader.sampler]
+    for sampler in samplers:
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
 

@@ -30,9 +30,17 @@ def count_targets(model: nn.Module, batch: Mapping[str, Any]) -> int:
     labels = batch.get("labels")
     if not isinstance(labels, Tensor):
         return next(len(x) for x in batch.values() if isinstance(x, Tensor) and x.dim())
-    if labels.dim() > 1 and is_causal_lm(model):
-        labels = labels[..., 1:]  # nothing predicts the first token
+    if labels.dim() > 1 and skips_first_label(model):
+        labels = labels[..., 1:]
     return int((labels != IGNORE).sum())
+
+
+def skips_first_label(model: nn.Module) -> bool:
+    """Nothing predicts a causal model's first token, unless peft puts learnt tokens before it."""
+    config = getattr(model, "active_peft_config", None)
+    is_learnt_cache = getattr(config, "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE")
+    has_learnt_tokens = getattr(config, "is_prompt_learning", False) and not is_learnt_cache
+    return is_causal_lm(model) and not has_learnt_tokens
 
 
 def outputs_to_ignore(model: nn.Module) -> list[str]:

@@ -1,6 +1,5 @@
 """`TokenBudget`: batches under a token budget for transformers' Trainer, with results in order."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..sampler import BucketBatchSampler
 from .collator import PackedCollator
 from .dropped_fields import refuse_dropped_masks, refuse_dropped_optional_fields
 from .evaluation import Evaluation, Share
-from .models import IGNORE, count_targets, is_causal_lm, outputs_to_ignore
+from .models import IGNORE, count_targets, is_causal_lm, outputs_to_ignore, skips_first_label
 from .padding_trial import PaddingTrial
 from .patching import setting, without_unwanted_mask
 from .resuming import SameBatches
@@ -87,16 +86,13 @@ class TokenBudget(EqualWeights, SameBatches):
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             labels = sample.get("labels", ())
             return size, len(labels) if np.ndim(labels) else 0
-        if getattr(self.args, "pad_to_multiple_of", None):  # TRL sets it unasked on some GPUs
-            multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
-            return math.ceil(size / multiple) * multiple
         return size
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         # After evaluate(), Accelerate takes the model for prepared, and wouldn't wrap it in DDP.
         # Each process would then train a model of its own.
         if self.accelerator.distributed_type.startswith("MULTI_"):
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
         return super().train(*arguments, **options)  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
@@ -126,7 +122,7 @@ class TokenBudget(EqualWeights, SameBatches):
             return loop(dataloader, *arguments, **options)
         evaluation, compute = Evaluation(share, self.accelerator), self.compute_metrics
         own: dict[str, Any] = {"_evaluation": evaluation, "gather_function": evaluation.gather}
-        own["_loss_shifts_labels"] = is_causal_lm(self.model)  # Trainer overlooks GPT-2
+        own["_loss_shifts_labels"] = skips_first_label(self.model)  # Trainer overlooks GPT-2
         if compute and not self.args.batch_eval_metrics:
             own["compute_metrics"] = lambda seen: compute(evaluation.for_metrics(seen))
         if is_causal_lm(self.model) and options.get("ignore_keys", ()) is None:

@@ -5,13 +5,24 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from collatekit import CollateError
 from collatekit.hf import PackedCollator, TokenBudget
 from tests.ranks.helpers import torchrun
 
-from .helpers import LENGTHS, PAD_BOTH, QUIET, import_trl, pretrained, tiny, transformers
+from .helpers import (
+    LENGTHS,
+    PAD_BOTH,
+    QUIET,
+    import_trl,
+    make_trainer,
+    pretrained,
+    samples_with,
+    tiny,
+    transformers,
+)
 
 vision_language = pytest.importorskip("recipes.vision_language")
 
@@ -121,9 +132,19 @@ def test_the_prompts_are_learnt_if_trl_is_asked_to(is_packed, tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_the_budget_counts_the_padding_that_trl_adds(tmp_path):
-    trainer = sft(tiny("llama"), None, tmp_path, budget=48, pad_to_multiple_of=16)
-    assert max(batch["input_ids"].numel() for batch in trainer.get_train_dataloader()) == 48
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_the_loss_with_learnt_prompts_is_that_of_the_samples_alone(method, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(tiny("llama", initializer_range=0.3), config).eval()
+    samples, losses = samples_with(list), []
+    for sample in samples:
+        ids = torch.tensor([sample["input_ids"]])
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, :-1]
+        count = min(len(logits), ids.shape[1])  # a virtual token may predict the first one
+        losses.append(cross_entropy(logits[-count:], ids[0, -count:], reduction="none"))
+    loss = make_trainer(model, PAD_BOTH, tmp_path).evaluate(samples)["eval_loss"]
+    assert loss == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 
 def test_images_that_trl_would_drop_are_refused_and_the_advice_works(tmp_path):
