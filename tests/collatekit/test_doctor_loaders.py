@@ -109,8 +109,8 @@ def test_a_loader_that_would_fail_or_lose_samples_is_a_problem(options, words):
 def test_a_sound_loader_passes_and_is_left_as_it_was(options):
     loader, state = DataLoader(ROWS, collate_fn=Pad(), **options), torch.get_rng_state()
     report = str(diagnose(loader))
-    assert "No problems" in report
-    assert f"Tried {len(loader)} of an epoch's {len(loader)} batches" in report
+    assert "Problems" not in report
+    assert report.startswith(f"Loader: {len(loader)} of {len(loader)} batches collate.")
     assert ("Not tried: workers" in report) == (loader.num_workers == 0)
     assert torch.equal(state, torch.get_rng_state())
     if "batch_sampler" in options:
@@ -126,7 +126,7 @@ def test_no_worker_outlives_a_trial_that_fails():
 def test_the_report_says_what_was_not_tried():
     assert "Not tried: your own loader" in str(diagnose(ROWS))
     some = diagnose(DataLoader(ROWS, 4, collate_fn=Pad()), max_samples=8)
-    assert "Tried 2 of an epoch's 10" in str(some)
+    assert "2 of 2 batches" in str(some)
     assert "Not tried: the other batches" in str(some)
 
 
@@ -204,8 +204,9 @@ def test_a_script_is_stopped_at_its_loader(tmp_path, monkeypatch, script, argume
     report = (tmp_path / "report").read_text("cp1252")
     assert words in report
     assert not (tmp_path / "trained").exists()
-    advised = eval(report.rpartition("collate_fn = ")[2], {"Collate": dict, "Pad": Pad})
-    assert advised == {"शब्द": Pad()}
+    if code:
+        advised = eval(report.rpartition("collate_fn = ")[2], {"Collate": dict, "Pad": Pad})
+        assert advised == {"शब्द": Pad()}
 
 
 def test_what_cannot_be_examined_points_to_the_other_ways(tmp_path, capsys, monkeypatch):

@@ -12,6 +12,7 @@ from .._core.advice.sketch import sketch_sample
 from .._core.errors import CollateError, Place
 from .._core.restoring import keeping_random_state
 from ..collate import Collate, build, optional_fields
+from .candidates import plain_collate
 from .checks import check_in_step, check_optional_fields, check_values, table_row
 from .diagnosis import Diagnosis
 from .reading import Failure, Reader
@@ -71,7 +72,9 @@ def diagnose(
         check_in_step(found)
         call = as_collate(found.rules, bool(nones))
         odd = {index for problem in found.problems for index in problem.indices}
-        _try_out(build(call), {i: x for i, x in kept.items() if i not in odd}, batch_size, found)
+        sound = {i: x for i, x in kept.items() if i not in odd}
+        _try_out(build(call), sound, batch_size, found)
+        plain = plain_collate(call, list(sound.values()), found)
         if trial and reader.count:
             broken = {index for group in failures for index, _ in group}
             trial.run(reader.is_stream, max_samples, broken, found)
@@ -93,6 +96,10 @@ def diagnose(
         reader.total,
         batch_size,
         trial.summary() if trial else NO_LOADER,
+        trial.not_tried() if trial else (),
+        loader_works=bool(trial and trial.works),
+        needs_collate=not (trial and trial.works),
+        plain_collate=plain,
     )
 
 

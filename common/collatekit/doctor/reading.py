@@ -14,6 +14,10 @@ from ..stream import BucketStream
 
 MOST_FAILURES_IN_A_ROW = 100  # for a stream, which may go on failing for ever
 
+# Called with the index, or the list of indices, that is about to be fetched or collated. A sample
+# may kill the process, so a caller that wants to name it replaces this and notes them elsewhere.
+on_fetch: Callable[[Any], None] = lambda indices: None  # noqa: E731
+
 
 class Failure:
     """Stands in for a sample that raised."""
@@ -77,9 +81,10 @@ class Reader:
             # From all over the dataset, since files are often sorted by class or by source.
             indices = sorted(random.Random(0).sample(indices, self.max_samples))
         for index in indices:
+            on_fetch(index)
             try:
                 sample = self.dataset[index]
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 is_frame = hasattr(self.dataset, "iloc")
                 hint = ". A DataFrame is indexed by column: return frame.iloc[i] from a Dataset."
                 sample = Failure(error, hint if is_frame else "")
@@ -89,13 +94,14 @@ class Reader:
         iterator, failures = None, 0
         while self.max_samples is None or self.count < self.max_samples:
             index = self.count
+            on_fetch(index)
             try:
                 iterator = iter(self.dataset) if iterator is None else iterator
                 item, failures = next(iterator), 0
             except StopIteration:
                 self.total = None if failures else index
                 return
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 failures += 1
                 ends = (
                     iterator is None

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._core.advice.findings import Findings, Problem
+from . import reading
 from .reading import Failure
 from .sampling import AS_SAMPLER, draw_epoch, flat_indices
 from .sending import tensors_of, why_unpicklable, why_unsendable
@@ -58,15 +59,21 @@ class Trial:
         if needs_workers and (text := self._why_workers_fail(is_stream, chosen, found)):
             found.problems.append(Problem("", [], text))
 
+    @property
+    def works(self) -> bool:
+        return self.tried > 0 and set(self._failures) <= {"fetching", "device", "sending"}
+
     def summary(self) -> str:
-        whole = f" of an epoch's {self.in_an_epoch:,}" if self.in_an_epoch else ""
-        workers = f", and {self.through_workers} through its workers" * bool(self.through_workers)
-        untried = ["the other batches"] * (self.tried != self.in_an_epoch)
-        untried += ["workers"] * (not self.through_workers) + ["later epochs", "the model"]
-        return (
-            f"Tried {self.tried:,}{whole} batches with the loader's own {self.name}{workers}. "
-            f"Not tried: {', '.join(untried)}."
-        )
+        failed = sum(map(len, self._failures.values()))
+        return f"Loader: {self.tried - failed:,} of {self.tried:,} batches collate."
+
+    def not_tried(self) -> tuple[str, ...]:
+        parts = []
+        if self.tried != self.in_an_epoch:
+            parts.append("the other batches")
+        if not self.through_workers:
+            parts.append("workers")
+        return (*parts, "later epochs")
 
     def _collate_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
@@ -76,11 +83,12 @@ class Trial:
     def _fetch_and_collate(self, drawn: Any) -> None:
         dataset: Any = self.loader.dataset
         try:
+            reading.on_fetch(drawn)
             if self.batched and getattr(dataset, "__getitems__", None):
                 samples = dataset.__getitems__(drawn)
             else:
                 samples = [dataset[index] for index in drawn] if self.batched else dataset[drawn]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.tried += 1
             hint = f" {AS_SAMPLER}" * (not self.batched and isinstance(drawn, list))
             text = f"can't be fetched: {Failure(error).text}{hint}"
