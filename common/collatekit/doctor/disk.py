@@ -28,6 +28,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 real = SimpleNamespace(**vars(os), open_file=open)  # the functions before they are patched
@@ -52,9 +53,12 @@ def protect_files(folder: Path) -> None:
         real.link: partial(disk.link, real.link),
         real.symlink: partial(disk.link, real.symlink),
         real.truncate: disk.saver(real.truncate, 0, keep=True),
+        real.chmod: disk.saver(real.chmod, 0, keep=True),
+        real.utime: disk.saver(real.utime, 0, keep=True),
         real._exit: disk.exit,
         torch.save: disk.saver(torch.save, 1),
         torch.load: disk.loader(torch.load),
+        torch.export.save: disk.saver(torch.export.save, 1),
         torch.jit.save: disk.saver(torch.jit.save, 1),
         torch.jit.load: disk.loader(torch.jit.load),
     }
@@ -68,6 +72,7 @@ def protect_files(folder: Path) -> None:
     for cls in savers:
         cls.save = disk.saver(cls.save, 1)
     _replace_everywhere(patches)
+    _map_old_files_privately(disk)
     atexit.register(disk.finish)
 
 
@@ -115,7 +120,8 @@ class Disk:
             real.remove(self.note(kind, path, dir_fd))
 
     def is_protected(self, path: Any) -> bool:
-        place = Path(os.path.realpath(os.fsdecode(path)))
+        parent, name = os.path.split(os.fsdecode(path))
+        place = Path(os.path.realpath(parent), name)  # a link into a cache is the user's own
         return not any(place.is_relative_to(folder) for folder in self.unprotected)
 
     def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> bool:
@@ -127,7 +133,7 @@ class Disk:
             return False  # a terminal, a pipe or a socket
         if self.has("new", path, dir_fd, follow):
             return False
-        return dir_fd is not None or self.is_protected(path)
+        return dir_fd is not None or self.is_protected(os.path.realpath(path) if follow else path)
 
     def made(self, path: Any) -> None:
         if self.is_protected(path):
@@ -231,17 +237,18 @@ class Disk:
             raise _error(errno.ENOTSUP, src)
         if os.path.abspath(src) == os.path.abspath(dst):
             return
-        if not self.is_old(src) and not self.is_old(dst):
+        is_folder = stat.S_ISDIR(self.stat(src, follow_symlinks=False).st_mode)
+        if not self.is_protected(src) and not self.is_protected(dst):
             real.rename(src, dst)
-            self.made(dst)
-            for parent, folders, files in os.walk(dst) if not os.path.islink(dst) else ():
-                for name in folders + files:
-                    self.made(os.path.join(parent, name))
-        elif os.path.isdir(src) and not os.path.islink(src):
+        elif is_folder:
             os.makedirs(dst, exist_ok=True)
             for name in self.listdir(src):
                 self.rename(os.path.join(src, name), os.path.join(dst, name))
             self.rmdir(src)
+        elif self.has("new", src) and not self.is_old(dst):
+            self.drop("new", src)
+            real.rename(src, dst)
+            self.made(dst)
         else:
             if not os.path.isdir(src):  # a link to a folder has no content to copy
                 shutil.copyfile(src, dst)
@@ -289,13 +296,27 @@ class Entries(contextlib.AbstractContextManager["Entries"]):
     __exit__ = close
 
 
+def _map_old_files_privately(disk: Disk) -> None:
+    """np.memmap opens a file for writing by default, which would copy a whole data set."""
+    new: Any = np.memmap.__new__
+
+    def memmap(
+        cls: type, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *a: Any, **kw: Any
+    ) -> Any:
+        is_path = isinstance(filename, str | os.PathLike)
+        if mode == "r+" and is_path and disk.is_old(disk.reading(filename), follow=True):
+            mode = "c"  # writes stay in memory
+        return new(cls, filename, dtype, mode, *a, **kw)
+
+    np.memmap.__new__ = staticmethod(memmap)  # type: ignore[assignment,method-assign]
+
+
 def _download_caches() -> list[Path]:
-    """Where libraries keep what they download. That is worth keeping, and safe to share."""
-    names = ["XDG_CACHE_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"]
-    caches = ["~/.cache", torch.hub.get_dir()]
-    caches += [os.environ[name] for name in names if os.environ.get(name)]
-    if home := os.environ.get("HF_HOME"):
-        caches += [f"{home}/{part}" for part in ("hub", "datasets", "modules", "xet")]
+    """Where Hugging Face and torch.hub keep their downloads, which are worth keeping."""
+    home = os.getenv("HF_HOME") or os.getenv("XDG_CACHE_HOME", "~/.cache") + "/huggingface"
+    caches = [torch.hub.get_dir()]
+    for part in ("hub", "datasets", "modules", "xet"):
+        caches.append(os.getenv(f"HF_{part.upper()}_CACHE") or f"{home}/{part}")
     folders = [Path(os.path.expanduser(cache)).resolve() for cache in caches]
     return [folder for folder in folders if not Path.cwd().is_relative_to(folder)]
 

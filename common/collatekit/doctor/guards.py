@@ -7,10 +7,10 @@ import signal
 import socket
 import sys
 import sysconfig
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -117,7 +117,7 @@ def _refuse_processes(stop: Stop) -> None:
     """Allow a DataLoader's workers, and forked pools, which inherit the guards."""
 
     def check(allowed: tuple[str, ...]) -> None:
-        callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
+        callers = [frame.f_globals.get("__name__", "") for frame in _stack()]
         if not any(caller.startswith(allowed) for caller in callers):
             stop(f"{_script_line()} starts a process of its own. {IN_ONE_PROCESS}")
 
@@ -135,9 +135,7 @@ def _refuse_processes(stop: Stop) -> None:
         if event in ("os.fork", "os.forkpty"):
             check(LOADERS + POOLS)
         elif event in COMMAND_ARGUMENT:
-            program = _python_program(arguments[COMMAND_ARGUMENT[event]])
-            if program:
-                stop(f"{_script_line()} starts {program}, which might train. {IN_ONE_PROCESS}")
+            _check_command(arguments[COMMAND_ARGUMENT[event]], stop)
 
     for name in ("multiprocessing", "multiprocess"):
         if importlib.util.find_spec(name):
@@ -145,20 +143,24 @@ def _refuse_processes(stop: Stop) -> None:
     sys.addaudithook(audit)
 
 
-def _python_program(command: Any) -> str | None:
-    """The word of a command that runs Python, or may do so."""
+def _check_command(command: Any, stop: Stop) -> None:
+    """Another program has no guards, so it may neither run Python nor delete files."""
     parts = command if isinstance(command, list | tuple) else [command]
     text = " ".join(os.fsdecode(part) for part in parts)
     previous = ""
     for word in re.findall(r"[;&|]|[^\s;&|()'\"]+", text):
         name = os.path.basename(word)
         is_program = previous in ("", "-c", "run", ";", "&", "|")  # unlike in `cp train.py runs/`
-        if PYTHON.fullmatch(name) or name in LAUNCHERS or name.endswith(".sh"):
-            return name
-        if is_program and name.endswith(".py"):
-            return name
+        is_script = name.endswith(".sh") or (is_program and name.endswith(".py"))
+        is_python = PYTHON.fullmatch(name) or name in LAUNCHERS
+        if is_script or (is_python and not os.path.isdir(word)):
+            stop(f"{_script_line()} starts {name}, which might train. {IN_ONE_PROCESS}")
+        if name in ("rm", "mv"):
+            stop(
+                f"{_script_line()} runs {name}, from which the doctor can't protect your files. "
+                "Fix: use shutil.rmtree, os.remove or shutil.move, or skip the line for this check."
+            )
         previous = word
-    return None
 
 
 def _refuse_process_groups(stop: Stop) -> None:
@@ -183,8 +185,15 @@ def _refuse_process_groups(stop: Stop) -> None:
 def _script_line() -> str:
     """The innermost line on the stack that is not in Python, an installed package or the doctor."""
     libraries = (sysconfig.get_path("stdlib"), os.path.dirname(__file__), "<")
-    for frame, line in traceback.walk_stack(None):
+    for frame in _stack():
         file = frame.f_code.co_filename
         if not file.startswith(libraries) and not re.search(r"(site|dist)-packages", file):
-            return f"{os.path.relpath(file)}:{line}"
+            return f"{os.path.relpath(file)}:{frame.f_lineno}"
     return "The script"
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
