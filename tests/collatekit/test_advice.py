@@ -1,6 +1,7 @@
 """The rule that an error or the doctor gives works when it is pasted in."""
 
 import re
+from collections import UserDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -190,8 +191,8 @@ def test_where_it_cannot_know_it_asks_and_gives_the_rule_for_the_other_answer():
 
 
 def test_sparse_records_are_offered_a_rule_with_no_padding():
-    [offer] = [note for note in diagnose(six_records()).notes if "need none: " in note]
-    (_, _, ids, _, weights), _ = eval(offer.partition("need none: ")[2], NAMES)(six_records())
+    [offer] = [note for note in diagnose(six_records()).notes if "need no padding: " in note]
+    (_, _, ids, _, weights), _ = eval(offer.partition("need no padding: ")[2], NAMES)(six_records())
     assert ids.offsets.tolist() == weights.offsets.tolist() == [0, 5, 12, 20, 29, 38, 48]
     assert "Pack()" in error_of(Collate(), six_records())
 
@@ -228,3 +229,72 @@ def test_a_sample_whose_labels_are_out_of_step_with_its_ids_is_named(lengths):
 def test_fields_that_only_share_a_length_limit_are_not_out_of_step():
     sizes = [(128, 128)] * 95 + [(128, 20), (31, 128), (5, 9), (128, 77), (60, 128)]
     assert diagnose([(ones(a), ones(b)) for a, b in sizes]).problems == []
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_offered"),
+    [
+        ([[3, 17, 40, 41], [8]], True),
+        ([([40, 3, 17], [0.5, 1.0, 2.0]), ([8], [1.0])], True),
+        ([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in ([9, 4, 7], [5])], False),
+        ([{"position_ids": list(range(n))} for n in (1, 9)], False),
+        ([ones(n, 80) for n in (1, 9)], False),
+    ],
+)
+def test_pack_is_offered_only_for_sets_of_ids(samples, is_offered):
+    assert ("Pack(" in str(diagnose(samples))) == is_offered
+    assert ("Pack(" in error_of(Collate(), samples)) == is_offered
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32])
+def test_instance_masks_are_padded_in_their_number(advised, dtype):
+    masks = [ones(n, 8, 8, dtype=dtype) for n in (1, 1, 1, 1, 1, 1, 2, 5)]
+    assert diagnose(masks).problems == []
+    assert advised(masks)(masks).data.shape == (8, 5, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [ones(n, 8, 8).bool() for n in (1, 1, 1, 3)],
+        [{"masks": ones(n, 8, 8).byte()} for n in (1, 1, 1, 3)],
+        [ones(n, 8, 8) for n in (1, 1, 1, 5)],
+    ],
+)
+def test_what_is_no_image_gets_no_advice_about_colour(samples):
+    assert "RGB" not in str(diagnose(samples)) + error_of(Collate(), samples)
+
+
+def test_a_bool_field_gets_the_question_which_value_marks_padding():
+    samples = [{"is_pad": torch.zeros(n).bool()} for n in (1, 2)]
+    assert "Which value marks padding" in diagnose(samples).notes[0]
+    assert "Which value marks padding" in error_of(Collate(), samples)
+
+
+class NoIteration(UserDict):
+    def __iter__(self):
+        raise RuntimeError("iteration over a 0-d record")
+
+
+class NoTruth(UserDict):
+    def __bool__(self):
+        raise RuntimeError("it has no truth value")
+
+
+class NoRebuilding(UserDict):
+    def __init__(self, fields):
+        if not isinstance(fields["x"], torch.Tensor):
+            raise RuntimeError("only tensors")
+        super().__init__(fields)
+
+
+@pytest.mark.parametrize("cls", [NoIteration, NoTruth, NoRebuilding])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"other": x, "ids": x["x"]}])
+def test_a_type_that_fails_when_it_is_opened_or_batched_gets_a_rule_that_works(cls, wrap):
+    samples = [wrap(cls({"x": ones(n)})) for n in (1, 2)]
+    diagnosis = diagnose(DataLoader(samples, 2))
+    assert "No rule" not in str(diagnosis)
+    assert ("Keep" in repr(diagnosis.collate)) == (cls is not NoTruth)
+    for collate in diagnosis.candidate_collates():
+        assert len(collate(samples)) > 0

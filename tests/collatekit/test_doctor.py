@@ -174,6 +174,8 @@ def test_streams_endless_or_failing():
     ends = diagnose(Stream(lambda: (int(text) for text in "1x3")))
     assert (ends.samples_read, ends.samples_in_all) == (2, None)
     assert "can't go on" in str(ends)
+    assert "--all" not in str(ends)
+    assert "--all" in str(endless)
 
 
 def test_a_sample_that_contains_itself_is_a_problem():

@@ -55,7 +55,8 @@ def check_nesting(value: Any, place: Place, position: int) -> None:
     def visit(node: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise too_deep(place, position)
-        for child in (children(node) or {}).values():
+        parts = children(node)
+        for child in () if parts is None else parts.values():  # a TensorDict has no truth value
             if not isinstance(child, str | int | float) and id(child) not in finished:
                 visit(child, depth + 1)
         finished[id(node)] = node

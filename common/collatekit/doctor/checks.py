@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -55,16 +55,18 @@ def check_optional_fields(found: Findings) -> None:
 
 def check_in_step(found: Findings) -> None:
     """Name the few samples in which two fields that otherwise have one size don't."""
-    sizes, named = {path: found.sizes(path) for path in found.columns}, set[int]()
+    sizes = {path: found.sizes(path) for path in found.columns}
     varying = [path for path in sizes if len(set(sizes[path].values())) > 1]
+    named: set[int] = set()
     for path, other in itertools.product(reversed(varying), sizes):
         pairs = {i: (own, sizes[other][i]) for i, own in sizes[path].items() if i in sizes[other]}
         odd = [index for index, (a, b) in pairs.items() if a != b]
-        if not odd or len(odd) > round((1 - IN_STEP_SHARE) * len(pairs), 6) or named >= set(odd):
+        if named.issuperset(odd) or len(pairs) - len(odd) < IN_STEP_SHARE * len(pairs):
             continue
-        # Two fields that are mostly cut to one length agree by chance.
+        # Two fields that are mostly cut to one length agree by chance, so that length is no proof.
         usual = commonest(list(pairs.values()))[0]
-        if len(odd) <= max(1, sum(a == b for a, b in pairs.values() if (a, b) != usual)):
+        agreeing = sum(a == b for a, b in pairs.values() if (a, b) != usual)
+        if len(odd) <= max(1, agreeing):
             own, theirs = map(list, pairs[odd[0]])
             text = (
                 f'differs in size from "{dotted(other)}" ({own} against {theirs} in the first), '
@@ -87,15 +89,16 @@ def table_row(found: Findings, path: Path, batch_size: int) -> Field:
     row = Field(dotted(path), types, dtypes.replace("torch.", ""), shape, odd)
     if path in found.pads and (by_index := found.sizes(path)):
         sizes = np.array(list(by_index.values()))
-        row.random_padding, row.bucketed_padding = (
-            _share_of_padding(
-                sizes, BucketBatchSampler(keys, batch_size=batch_size, rank=0, world_size=1)
-            )
-            for keys in (np.ones(len(sizes)), sizes)  # equal sizes are grouped at random
-        )
+        # The sampler groups equal sizes at random.
+        row.random_padding = _share_of_padding(sizes, np.ones(len(sizes)), batch_size)
+        row.bucketed_padding = _share_of_padding(sizes, sizes, batch_size)
     return row
 
 
-def _share_of_padding(sizes: np.ndarray, batches: Iterable[list[int]]) -> float:
+def _share_of_padding(sizes: np.ndarray, keys: np.ndarray, batch_size: int) -> float:
+    """For samples of `sizes` [N, dims], in batches of similar `keys`."""
+    batches = BucketBatchSampler(keys, batch_size=batch_size, rank=0, world_size=1)
     padded = sum(len(batch) * math.prod(sizes[batch].max(0).tolist()) for batch in batches)
-    return 1 - float(sizes.prod(1).sum()) / padded if padded else 0.0
+    if not padded:
+        return 0.0
+    return 1 - float(sizes.prod(1).sum()) / padded

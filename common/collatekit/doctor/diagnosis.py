@@ -35,7 +35,8 @@ class Diagnosis:
         tried: What was run of the user's own loader, and what its batches hold.
         not_tried: What wasn't run of it.
         loader_works: Whether the loader's own collate function batched all that was tried.
-        needs_collate: False if that function batches the sound samples, and so is left alone.
+        needs_collate: Whether `collate` is advised. It isn't if the loader's own function batches
+            the sound samples, or if `collate` didn't.
         plain_collate: `collate` with plain=True, or None if that changes nothing or fails.
         stream_failed: Whether a stream raised an error after which it couldn't go on.
     """

@@ -1,10 +1,11 @@
 """Read samples from any kind of dataset, carrying on past the ones that raise."""
 
+import inspect
 import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -13,6 +14,8 @@ from .._core.errors import DOCTOR
 from ..stream import BucketStream
 
 MOST_FAILURES_IN_A_ROW = 100  # for a stream, which may go on failing for ever
+MOST_CHARACTERS = 500  # of an error's message
+ERRORS = (Exception, SystemExit)  # people call sys.exit("bad file") in __getitem__
 
 # Called with the index, or the list of indices, that is about to be fetched or collated. A sample
 # may kill the process, so a caller that wants to name it replaces this and notes them elsewhere.
@@ -29,9 +32,9 @@ class Failure:
     @staticmethod
     def clip(message: str) -> str:
         """One line. The report has advice of its own, so that of a CollateError is left out."""
-        return " ".join((message.partition("\n")[0] if DOCTOR in message else message).split())[
-            :500
-        ]
+        if DOCTOR in message:
+            message = message.partition("\n")[0]
+        return " ".join(message.split())[:MOST_CHARACTERS]
 
 
 class Reader:
@@ -58,6 +61,14 @@ class Reader:
             )
         self.total = None if self.is_stream else len(self.dataset)
         self.count = 0
+        self.stream_failed = False
+
+    def indices(self) -> Sequence[int]:
+        """Those to read. They come from all over, since files are often sorted by class."""
+        every = range(len(self.dataset))
+        if self.max_samples is None or self.max_samples >= len(every):
+            return every
+        return sorted(random.Random(0).sample(every, self.max_samples))
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         shown = 0.0
@@ -72,48 +83,52 @@ class Reader:
 
     def _show(self, end: str) -> None:
         goal = min((n for n in (self.total, self.max_samples) if n is not None), default=None)
-        text = f"\rreading samples: {self.count:,}" + (f"/{goal:,}" if goal else "")
+        text = f"\rreading samples: {self.count:,}"
+        if goal:
+            text += f"/{goal:,}"
         print(text, end=end, file=sys.stderr, flush=True)
 
     def _by_index(self) -> Iterator[tuple[int, Any]]:
-        indices: Any = range(len(self.dataset))
-        if self.max_samples is not None and self.max_samples < len(indices):
-            # From all over the dataset, since files are often sorted by class or by source.
-            indices = sorted(random.Random(0).sample(indices, self.max_samples))
-        for index in indices:
+        hint = ""
+        if hasattr(self.dataset, "iloc"):
+            hint = ". A DataFrame is indexed by column: return frame.iloc[i] from a Dataset."
+        for index in self.indices():
             on_fetch(index)
             try:
                 sample = self.dataset[index]
-            except (Exception, SystemExit) as error:
-                is_frame = hasattr(self.dataset, "iloc")
-                hint = ". A DataFrame is indexed by column: return frame.iloc[i] from a Dataset."
-                sample = Failure(error, hint if is_frame else "")
+            except ERRORS as error:
+                sample = Failure(error, hint)
             yield index, sample
 
     def _stream(self) -> Iterator[tuple[int, Any]]:
-        iterator, failures = None, 0
+        iterator = None
+        failures = 0  # in a row
         while self.max_samples is None or self.count < self.max_samples:
             index = self.count
             on_fetch(index)
             try:
-                iterator = iter(self.dataset) if iterator is None else iterator
-                item, failures = next(iterator), 0
+                if iterator is None:
+                    iterator = iter(self.dataset)
+                item = next(iterator)
             except StopIteration:
-                self.total = None if failures else index
+                if failures:  # a wrapper around a generator ends too, once that has raised
+                    self.stream_failed = True
+                else:
+                    self.total = index
                 return
-            except (Exception, SystemExit) as error:
+            except ERRORS as error:
                 failures += 1
-                ends = (
-                    iterator is None
-                    or hasattr(iterator, "gi_frame")
-                    or failures >= MOST_FAILURES_IN_A_ROW
-                )
-                yield index, Failure(error, ". The stream can't go on after that." if ends else "")
-                if ends:
+                is_over = iterator is None or inspect.isgenerator(iterator)
+                if is_over or failures >= MOST_FAILURES_IN_A_ROW:
+                    self.stream_failed = True
+                    yield index, Failure(error, ". The stream can't go on after that.")
                     return
+                yield index, Failure(error)
+                continue
+            failures = 0
+            if isinstance(self.dataset, BucketStream):  # whose items are batches
+                yield from enumerate(item, index)
             else:
-                yield from enumerate(
-                    item if isinstance(self.dataset, BucketStream) else [item], index
-                )
-                if self.watch:
-                    self.watch(index, item)
+                yield index, item
+            if self.watch:
+                self.watch(index, item)

@@ -39,7 +39,11 @@ def why_unsendable(batch: Any) -> str:
 
 
 def tensors_of(batch: Any) -> Iterator[Tensor]:
-    for leaf in leaves(batch):
+    try:
+        parts = leaves(batch)
+    except Exception:  # another library's mapping, which can't be iterated
+        return
+    for leaf in parts:
         if isinstance(leaf, Padded | Packed):  # whose sizes and offsets are sent too
             yield from tensors_of(vars(leaf))
         else:

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import DOCTOR, CollateError, Misfit
 from .calls import Call, Rules, dotted, overlap
 from .findings import Column, Findings
+from .numeric import has_sparse_records
 from .sketch import sketch_sample
 from .structure import rules_for
 from .targets import pad_targets
@@ -20,11 +21,13 @@ def advise(
 ) -> Findings:
     """`write` makes the line to paste from rules by path."""
     found = _examine(column, Findings(pins_dtypes, optional=optional))
-    if any(problem.description.endswith("?") for problem in found.problems):
-        anyway = write(_examine(column, Findings(pins_dtypes, False, optional)).rules)
-        last = max(i for i, p in enumerate(found.problems) if p.description.endswith("?"))
-        answer = f"{found.problems[last].description} Then use {anyway}."
-        found.problems[last] = replace(found.problems[last], description=answer)
+    # Where a dim may hold channels or a length, the problem asks. Give the rule for a length too.
+    questions = [i for i, p in enumerate(found.problems) if p.description.endswith("?")]
+    if questions:
+        if_lengths = _examine(column, Findings(pins_dtypes, has_channels=False, optional=optional))
+        last = found.problems[questions[-1]]
+        answer = f"{last.description} Then use {write(if_lengths.rules)}."
+        found.problems[questions[-1]] = replace(last, description=answer)
     return found
 
 
@@ -55,7 +58,8 @@ def explain(
     fixes = [str(problem) for problem in found.problems if is_open(problem.field)]
     if not fixes:
         call = write(found.rules)
-        offer = "\nPack() in place of Pad() joins the samples with no padding."
-        fixes = [f"use {call}.{offer * (call.packed() != call)}"]
+        fixes = [f"use {call}."]
+        if has_sparse_records(found) and call.packed() != call:
+            fixes[0] += "\nPack() in place of Pad() joins the samples with no padding."
     causes = [text for field, text in found.notes if is_open(field)]
     return CollateError("\n".join([str(misfit), *causes, *(f"Fix: {f}" for f in fixes), DOCTOR]))

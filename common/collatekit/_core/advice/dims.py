@@ -29,6 +29,9 @@ def channel_dim(shapes: Sequence[Shape]) -> int | None:
     shares = [commonest(column)[1] for column in columns]
     varying = [dim for dim in range(ndim) if shares[dim] < 1]
     candidates = [0, ndim - 1] if ndim < 4 else [0, 1, ndim - 1]
+    candidates = [dim for dim in candidates if not _is_a_count(columns[dim])]
+    if not candidates:
+        return None
 
     if ndim == 2:
         # Mono among stereo. With few columns, one or two rows are more likely boxes.
@@ -45,11 +48,21 @@ def channel_dim(shapes: Sequence[Shape]) -> int | None:
     usual = max(candidates, key=lambda dim: shares[dim])
     if usual not in varying:
         # Images of one size, of which a few have other channels.
-        alone = ndim == 3 and len(varying) == 1 and varying[0] in candidates
-        return varying[0] if alone and shares[varying[0]] >= _USUAL_SHARE else usual
+        is_the_only = ndim == 3 and len(varying) == 1 and varying[0] in candidates
+        if is_the_only and shares[varying[0]] >= _USUAL_SHARE:
+            return varying[0]
+        return usual
     # It varies, but far less than the others do.
     others = [shares[dim] for dim in varying if dim != usual]
-    return usual if shares[usual] >= _USUAL_SHARE > min(others, default=1) else None
+    if shares[usual] >= _USUAL_SHARE > min(others, default=1):
+        return usual
+    return None
+
+
+def _is_a_count(sizes: Sequence[int]) -> bool:
+    """Mostly one, else any number: that counts objects, as in a stack of instance masks."""
+    distinct = set(sizes)
+    return commonest(sizes)[0] == 1 and len(distinct) > 2 and not distinct <= _COLOURS
 
 
 def is_permuted(shape: Shape, channel: int, channels: int) -> bool:

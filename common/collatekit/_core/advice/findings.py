@@ -13,8 +13,10 @@ SHOWN_INDICES = 10
 
 
 def list_indices(indices: Sequence[int]) -> str:
-    more = f" and {len(indices) - SHOWN_INDICES:,} more" if len(indices) > SHOWN_INDICES else ""
-    return f"{', '.join(map(str, indices[:SHOWN_INDICES]))}{more}"
+    shown = ", ".join(map(str, indices[:SHOWN_INDICES]))
+    if len(indices) > SHOWN_INDICES:
+        return f"{shown} and {len(indices) - SHOWN_INDICES:,} more"
+    return shown
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,11 @@ class Problem:
     description: str
 
     def __str__(self) -> str:
-        place = f'field "{self.field}", ' if self.field else ""
-        samples = f"sample{'s' * (len(self.indices) > 1)} {list_indices(self.indices)}"
-        return f"{place}{samples}: {self.description}" if self.indices else self.description
+        if not self.indices:
+            return self.description
+        noun = "samples" if len(self.indices) > 1 else "sample"
+        text = f"{noun} {list_indices(self.indices)}: {self.description}"
+        return f'field "{self.field}", {text}' if self.field else text
 
 
 @dataclass
@@ -47,6 +51,10 @@ class Findings:
     def problem(self, path: Path, indices: Iterable[int], text: str) -> None:
         if distinct := sorted(set(indices)):
             self.problems.append(Problem(dotted(path), distinct, text))
+
+    def loader_problem(self, text: str) -> None:
+        """A problem of no field and no sample."""
+        self.problems.append(Problem("", [], text))
 
     def note(self, path: Path, text: str) -> None:
         subject = f'Field "{dotted(path)}"' if path else "The sample"

@@ -3,6 +3,7 @@
 import torch
 
 from ..dtypes import promote
+from ..ignoring import words_of
 from ..shapes import Shape
 from .calls import Call, Path
 from .dims import channel_dim, commonest, is_permuted
@@ -29,14 +30,47 @@ def rule_for_numbers(column: Column, path: Path, found: Findings) -> Call | None
             "indices() and values() as two fields, for Pack(dim=1) and Pack().",
         )
         return Call("Keep")
-    where = {} if dims == (0,) else {"dims": dims[0] if len(dims) == 1 else dims}
+    where: dict[str, int | Shape] = {}
+    if len(dims) > 1:
+        where = {"dims": dims}
+    elif dims != (0,):
+        where = {"dims": dims[0]}
     if dims == (0, 1) and len(_shapes(column)[0]) == 3:
         found.note(
             path, "has its channels last. Conv nets want them first, so the rule moves them."
         )
         where = {"dims": (1, 2), "permute": (2, 0, 1)}
-    found.pads[path] = Call("Pad", settings=where | pinned), dims
-    return found.pads[path][0]
+    if any(sketch.dtype == torch.bool for sketch in sketches):
+        found.note(
+            path,
+            "is padded with False. Which value marks padding in it? If True does, as in a "
+            "key_padding_mask, give its Pad value=True.",
+        )
+    rule = Call("Pad", settings=where | pinned)
+    found.pads[path] = rule, dims
+    return rule
+
+
+def has_sparse_records(found: Findings) -> bool:
+    """Whether the samples are sets of ids, sorted or with a weight each, rather than sequences."""
+    for path in found.pads:
+        sketches = [sketch for _, sketch in found.columns[path]]
+        traits = {trait for sketch in sketches for trait in sketch.traits}
+        if "gaps" not in traits or "repeats" in traits:  # positions and masks have no gaps
+            continue
+        if "unsorted" not in traits or _has_weights(path, found):
+            return True
+    return False
+
+
+def _has_weights(ids: Path, found: Findings) -> bool:
+    for path in found.pads:
+        sketches = [sketch for _, sketch in found.columns[path] if 0 not in sketch.shape]
+        are_floats = all(s.dtype and s.dtype.is_floating_point for s in sketches)
+        are_flat = all(len(s.shape) == 1 for s in sketches)
+        if are_floats and are_flat and found.sizes(path) == found.sizes(ids):
+            return True
+    return False
 
 
 def _shapes(column: Column) -> list[Shape]:
@@ -50,14 +84,17 @@ def _without_odd_shapes(column: Column, path: Path, found: Findings) -> tuple[Co
     # Sorted so that a tie goes to more dims, and to three channels.
     ndim = commonest(sorted(map(len, _shapes(column)), reverse=True))[0]
     shapes = [shape for shape in _shapes(column) if len(shape) == ndim]
-    channel, channels = channel_dim(shapes) if found.has_channels else None, 0
+    may_be_image = _may_be_image(column, path)
+    channel = channel_dim(shapes) if found.has_channels else None
+    channels = 0
     if channel is not None:
         channels = commonest(sorted((s[channel] for s in shapes), key=lambda n: n != 3))[0]
 
     def complaint(sketch: Sketch) -> str | None:
         shape = sketch.shape
         if len(shape) != ndim and not (shape == (0,) and ndim):
-            return f"has {len(shape)} dim(s), where the others have {ndim}. {_mend(shape, shapes)}"
+            fix = _fix_for_other_ndim(shape, shapes[0], may_be_image)
+            return f"has {len(shape)} dim(s), where the others have {ndim}. {fix}"
         if channel is None or shape == (0,) or shape[channel] == channels:
             return None
         if is_permuted(shape, channel, channels):
@@ -66,20 +103,25 @@ def _without_odd_shapes(column: Column, path: Path, found: Findings) -> tuple[Co
                 "has its channels at the other end: its shape and the others' are permutations of "
                 f"each other. In __getitem__, permute{order} it. Or does every dim hold a length?"
             )
+        is_colour = may_be_image and ndim == 3 and {channels, shape[channel]} & {3, 4}
+        fix = _TO_RGB if is_colour and max(channels, shape[channel]) <= 4 else "Convert it."
         return (
             f"has {shape[channel]} in dim {channel}, where the others have {channels}. That looks "
-            "like channels or features, which must not be padded. "
-            + (_TO_RGB if ndim == 3 and channels in (1, 3, 4) else "Convert it.")
-            + " Or is that dim a length?"
+            f"like channels or features, which must not be padded. {fix} Or is that dim a length?"
         )
 
     return found.without_odd(column, path, complaint), channel
 
 
-def _mend(shape: Shape, usual: list[Shape]) -> str:
-    """For a sample with another number of dims than `usual`."""
-    short, long = sorted((shape, usual[0]), key=len)
-    if (len(short), len(long)) == (2, 3) and {long[0], long[2]} & {3, 4}:
+def _may_be_image(column: Column, path: Path) -> bool:
+    """A stack of three masks has the shape of a colour image, but not its dtype or name."""
+    holds_classes = all(sketch.dtype in (torch.bool, torch.int64) for _, sketch in column)
+    return not holds_classes and "mask" not in words_of(path)
+
+
+def _fix_for_other_ndim(shape: Shape, usual: Shape, may_be_image: bool) -> str:
+    short, long = sorted((shape, usual), key=len)
+    if may_be_image and (len(short), len(long)) == (2, 3) and {long[0], long[2]} & {3, 4}:
         return f"A grey image has no channel dim. {_TO_RGB}"
     if len(long) == len(short) + 1 and long[0] == 1:
         return "One kind has a stray leading dim of size 1. squeeze(0) it in __getitem__."
@@ -138,7 +180,7 @@ def _dtype_to_pin(
             )
             return torch.float64
         if dtype == torch.float64:
-            found.note(path, "is float64 and layers are float32, so the rule below rounds it.")
+            found.note(path, "is float64 and layers are float32, so the rule rounds it.")
             return torch.float32
     changes = len(dtypes) > 1 or any(0 in sketch.shape for sketch in sketches)
     return dtype if changes or objects or (varies and is_python) else None

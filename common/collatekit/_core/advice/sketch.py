@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..convert import is_number_type, is_numeric, to_tensors
 from ..errors import CollateError, Misfit, Place
-from ..ignoring import IGNORE, holds_ignore_index
+from ..ignoring import ID_DTYPES, IGNORE, holds_ignore_index
 from ..limits import check_nesting
 from ..palettes import has_palette
 from ..records import fields_of, is_namedtuple, is_number_series, record_kind
@@ -43,17 +43,31 @@ class Sketch:
 
 
 def sketch_sample(sample: Any) -> Sketch:
-    check_nesting(sample, _IT, 0)
+    try:
+        check_nesting(sample, _IT, 0)
+    except CollateError:
+        raise
+    except Exception:  # a part can't be opened, which `_sketch` will meet too
+        pass
     return _sketch(sample, is_sample=True)
 
 
 def _sketch(value: Any, is_sample: bool = False) -> Sketch:
+    try:
+        return _open(value, is_sample)
+    except CollateError:
+        raise
+    except Exception:  # another library's type, which only looks like a mapping or a tensor
+        return Sketch("other", type(value))
+
+
+def _open(value: Any, is_sample: bool) -> Sketch:
     cls = type(value)
     if isinstance(value, list | tuple) and not is_namedtuple(cls):
         return _sequence(value, is_sample)
     if record_kind(cls) and (is_sample or not is_number_series(value)):
         return Sketch("record", cls, parts={k: _sketch(v) for k, v in fields_of(value).items()})
-    if is_numeric(value):
+    if is_numeric(value) and not getattr(value, "is_nested", False):
         return _numbers(value)
     if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
         try:
@@ -107,6 +121,23 @@ def _numbers(value: Any) -> Sketch:
             traits.append("not finite")
             result.largest = numbers.nan_to_num(0, 0, 0).abs().max().item()
         if low == IGNORE and tensor.dim() and holds_ignore_index(tensor):
-            traits += ["ignored", "all ignored"] if high == IGNORE else ["ignored"]
+            traits.append("ignored")
+            if high == IGNORE:
+                traits.append("all ignored")
+        if tensor.dim() == 1 and tensor.dtype in ID_DTYPES:
+            traits += _traits_of_ids(tensor)
     result.traits = tuple(traits)
     return result
+
+
+def _traits_of_ids(ids: Tensor) -> list[str]:
+    """What tells a set of ids from a sequence of tokens."""
+    traits = []
+    steps = ids.sort().values.diff()
+    if (steps == 0).any():
+        traits.append("repeats")
+    if (steps > 1).any():
+        traits.append("gaps")
+    if (ids.diff() < 0).any():
+        traits.append("unsorted")
+    return traits

@@ -87,16 +87,18 @@ def _of_one_kind(column: Column, path: Path, found: Findings) -> Column:
 
     kinds = [kind(s) for _, s in column if s.kind != "empty" and s.cls is not type(None)]
     if set(kinds) <= {"other"}:  # kept in a list, where anything goes
-        return [
-            (index, dataclasses.replace(s, kind="other")) for index, s in column if kinds
-        ] or column
+        if not kinds:
+            return column
+        return [(index, dataclasses.replace(sketch, kind="other")) for index, sketch in column]
     usual = commonest(kinds)[0]
     example = next(sketch for _, sketch in column if kind(sketch) == usual)
 
     def complaint(sketch: Sketch) -> str | None:
         if kind(sketch) == usual or (sketch.kind == "empty" and usual in ("numbers", "list")):
             return None
-        fix = "Return one kind" + ", or use Maybe" * (sketch.cls is type(None))
+        fix = "Return one kind"
+        if sketch.cls is type(None):
+            fix += ", or use Maybe"
         return f"is {_describe(sketch)}, where the others are {_describe(example)}. {fix}."
 
     return found.without_odd(column, path, complaint)
@@ -126,9 +128,8 @@ def _rules_for_record(column: Column, path: Path, found: Findings) -> Rules:
             continue
         text = f"the key {key!r} is missing. Give it a default, or use Maybe."
         found.problem((*path, key), lack, text)
-        rules |= {
-            (key, *below): rule for below, rule in rules_for(have, (*path, key), found).items()
-        }
+        for below, rule in rules_for(have, (*path, key), found).items():
+            rules[(key, *below)] = rule
     if is_record_on_request(cls) and path[-1:] not in ((), (ITEMS,)) and not rules:
         return {(): Call("Collate")}
     return rules

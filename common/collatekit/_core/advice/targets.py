@@ -36,7 +36,7 @@ def pad_targets(found: Findings) -> None:
                 call.settings["dtype"] = torch.int64
             found.note(
                 path,
-                f"holds targets, so it is padded with {IGNORE}, which cross_entropy leaves out. "
+                f"holds targets, so the rule pads with {IGNORE}, which cross_entropy leaves out. "
                 "Before it goes into an embedding, fill its padding with a real id.",
             )
         elif is_map and not _INPUT.search(name) and len(found.columns) > 1:
