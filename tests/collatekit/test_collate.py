@@ -153,7 +153,7 @@ def test_the_kind_of_output_does_not_depend_on_the_batch():
         (None, [{"y": [1, None]}], ["item 1 of sample 0 is None"]),
         (None, [{"y": 1}, {"y": "1"}], ["sample 0 is an int but sample 1 is a str"]),
         (None, [{"y": {"a": 1}}, {"y": None}], ["a dict", "None"]),
-        (None, [{"y": (1, 2)}, {"y": (1,)}], ["2 items", "Pad()"]),
+        (None, [{"y": (1, 2)}, {"y": (1,)}], ["2 items", "Pad(value=-100)"]),
         (None, [{"a": 1}, collections.defaultdict(int, b=1)], ["'a' is in sample 0"]),
         (None, [tensor([1]), torch.ones(1, device="meta")], ["meta", "to_device"]),
         (None, [tensor([[1, 2]]), tensor([1, 2])], ["stray leading"]),

@@ -64,7 +64,8 @@ def flat_indices(drawn: Any) -> list[int]:
 
 
 def _draw(sampler: Any, limit: int) -> Epoch:
-    batches, count = [], 0
+    batches: list[Any] = []
+    count = 0
     for drawn in sampler:
         if count >= limit:
             return Epoch(batches)

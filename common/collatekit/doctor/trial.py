@@ -174,10 +174,11 @@ class Trial:
         except ERRORS as error:
             self._raised.append(indices)
             kind = type(error).__name__
+            cause: BaseException = error
             if len(in_order) == len(indices):
                 pairs = 0 if kind in self._bad else MOST_PAIRS  # one pair shows the fault
-                indices, error = _fewest_that_fail(collate, indices, in_order, error, pairs)
-            self._fail(kind, indices, f"the loader's {self._name} raises {Failure(error).text}")
+                indices, cause = _fewest_that_fail(collate, indices, in_order, error, pairs)
+            self._fail(kind, indices, f"the loader's {self._name} raises {Failure(cause).text}")
             return
 
         self._collated.append(indices)
