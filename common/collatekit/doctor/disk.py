@@ -324,7 +324,7 @@ def _download_caches() -> list[Path]:
 def _with_path(function: Callable[..., Any], position: int, redirect: Callable[..., Any]) -> Any:
     @wraps(function, updated=())
     def redirected(*arguments: Any, **keywords: Any) -> Any:
-        values = {**dict(enumerate(arguments)), **keywords}
+        values: dict[Any, Any] = {**dict(enumerate(arguments)), **keywords}
         key = next((k for k in (position, "f", "filename", "path") if k in values), None)
         if not isinstance(values.get(key), str | os.PathLike):
             return function(*arguments, **keywords)  # an open file

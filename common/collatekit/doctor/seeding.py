@@ -54,7 +54,7 @@ def make_repeatable(record: Path) -> None:
     def with_repeated_seed(function: Callable[..., Any]) -> Any:
         return wraps(function)(lambda seed=None: function(repeat(seed)))
 
-    class RandomState(np.random.RandomState, metaclass=_standing_in_for(np.random.RandomState)):  # type: ignore[misc]
+    class RandomState(np.random.RandomState, metaclass=_standing_in_for(np.random.RandomState)):  # type: ignore[metaclass]
         def __init__(self, seed: Any = None) -> None:
             super().__init__(repeat(seed))
 
@@ -64,7 +64,7 @@ def make_repeatable(record: Path) -> None:
     np.random.default_rng = with_repeated_seed(np.random.default_rng)
     np.random.RandomState = RandomState  # type: ignore[misc]
 
-    class Generator(torch.Generator, metaclass=_standing_in_for(torch.Generator)):  # type: ignore[misc]
+    class Generator(torch.Generator, metaclass=_standing_in_for(torch.Generator)):  # type: ignore[metaclass]
         def manual_seed(self, seed: int) -> torch.Generator:
             return super().manual_seed(repeat(seed))
 
@@ -79,9 +79,8 @@ def make_repeatable(record: Path) -> None:
 
 def _recorder(record: Path) -> Callable[[Any], Any]:
     """A function from the seed that the script passes to the one that its first run passed."""
-    is_first_run = not record.exists()
     recorded: defaultdict[str, deque[Any]] = defaultdict(deque)
-    if not is_first_run:
+    if record.exists():
         for entry in record.read_text().splitlines():
             line, seed = json.loads(entry)
             recorded[line].append(seed)
@@ -95,11 +94,10 @@ def _recorder(record: Path) -> Callable[[Any], Any]:
         if os.getpid() != process or not _in_set_up():
             return seed
         line = _calling_line()
-        if is_first_run:
-            plain = int(seed) if isinstance(seed, Integral) else seed
-            file.write(json.dumps([line, plain]).encode() + b"\n")
-        elif recorded[line]:
+        if recorded[line]:
             return recorded[line].popleft()
+        plain = int(seed) if isinstance(seed, Integral) else seed
+        file.write(json.dumps([line, plain]).encode() + b"\n")
         return seed
 
     return repeat
@@ -146,6 +144,6 @@ def _standing_in_for(original: type) -> type:
                 cls.__module__ = "torch" if original is torch.Generator else "numpy.random"
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, original)
+            return type.__instancecheck__(original if cls.__base__ is original else cls, instance)
 
     return StandIn
