@@ -76,3 +76,8 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
         return unwrapped(model.module)
     inner = vars(model).get("_wrapped", getattr(model, "_orig_mod", None))
     return model if inner is None else unwrapped(inner)
+
+
+def is_masked(module: torch.nn.Module) -> bool:
+    """Whether `masked` made it. Asking `masking` would load it."""
+    return "_wrapped" in vars(module)

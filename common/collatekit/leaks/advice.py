@@ -1,0 +1,167 @@
+"""Say where a leak is, what its operation does with the padding, and how to mend that."""
+
+from .blame import Cause, Leak
+from .calls import Call
+from .facts import DIVISIONS, MAXIMA, is_loss
+from .randomness import RECURRENT
+
+_BY_CAUSE = {
+    Cause.STATISTICS: "BatchNorm takes its statistics from the padding too. Give it the real "
+    "positions alone, as in norm(x[mask]), or use a LayerNorm over the features.",
+    Cause.COULD_WIN: "The padding takes part in this max. It only happens to lose on these "
+    "samples. Fill it with torch.finfo(x.dtype).min first.",
+    Cause.PADDED_COUNT: "This divides by a count that includes the padding. Divide by the number "
+    "of real targets, mask.sum().",
+    Cause.DOCUMENTS: "Packed samples see each other here. Keep them apart at the document "
+    "boundaries: attention needs a block-diagonal mask, batch_index[:, None] == batch_index, and "
+    "positions that restart. A convolution or an RNN must run on each document by itself.",
+    Cause.ROWS_MIXED_UP: "Each sample's prediction is right, but it meets another sample's target "
+    "here. Undo any sort by length, and check that both have the same layout and shape.",
+    Cause.BY_DESIGN: "This compares the samples with each other, as contrastive, ranking and Cox "
+    "losses do by design. If yours shouldn't, check its shapes for a broadcast.",
+    Cause.UNKNOWN: "Values differ here that no recorded torch call made. They may be random, or "
+    "come from NumPy, TorchScript or a collate function that looks at the whole batch.",
+}
+_MEAN = (
+    "This averages over the padding too. Sum the real positions and divide by their number, as in "
+    "(x * mask).sum(1) / mask.sum(1)."
+)
+_SUM = "This adds up the padding too, which isn't zero here. Multiply by the mask first."
+_COUNT = "This divides by the padded length. Divide by each sample's own length."
+_MAX = "The padding can win this max. Fill it with torch.finfo(x.dtype).min first."
+_CONVOLUTION = (
+    "This convolution reads the padding next to a sample's edge, which isn't zero. Multiply its "
+    "input by the mask. Do so before every convolution, since each one writes into the padding."
+)
+_NORM = (
+    "This norm takes its statistics from the padding too. Compute them over the real positions "
+    "only, or normalise each position over its features, as LayerNorm does."
+)
+_ATTENTION = (
+    "This attention gives weight to the padding. Mask the padded keys: key_padding_mask=~mask for "
+    "MultiheadAttention, src_key_padding_mask=~mask for Transformer layers, and a boolean "
+    "attn_mask=mask[:, None, None] for scaled_dot_product_attention. If the model takes an "
+    "attention_mask, pass it."
+)
+_SOFTMAX = (
+    "This softmax gives weight to the padding. Mask the padded keys before it, with "
+    "scores.masked_fill(~mask, torch.finfo(scores.dtype).min). If the model takes an "
+    "attention_mask, pass it."
+)
+_ALL_MASKED = (
+    "A row here has every key masked, so its softmax is NaN, which then spreads. Check that the "
+    "mask isn't inverted. With left padding and a causal mask, let each position attend to itself, "
+    "or mask with torch.finfo(dtype).min in place of -inf."
+)
+_NAN = (
+    "The padding makes NaN here, in the result or its gradient, and a mask that multiplies doesn't "
+    "remove it. Give the padding a harmless value before this, with masked_fill."
+)
+_PACK = "Run it on pack_padded_sequence(x, lengths, enforce_sorted=False)"
+_LAST_STEP = (
+    "For a shorter sample, this index falls on the padding. The last real step is "
+    "x[torch.arange(len(x)), lengths - 1]."
+)
+_POSITIONS = (
+    "The positions here count the padding, as happens with left padding. Pad on the right, or "
+    "count from the mask: position_ids=(mask.cumsum(1) - 1).clamp(min=0)."
+)
+_TARGETS = (
+    "The loss counts the padded labels. Pad them with -100, or set ignore_index to their pad value."
+)
+_MASKED_LOSS = (
+    "The loss counts the padded targets. Keep a loss for each position, with reduction='none', and "
+    "take (losses * mask).sum() / mask.sum()."
+)
+_BATCH_FIRST = (
+    "This runs along the batch, so the samples see each other. RNNs, MultiheadAttention and "
+    "Transformer layers read [length, batch, features], unless you pass batch_first=True."
+)
+_MATES = (
+    "This mixes the samples of a batch. Check that its dim isn't the batch's, that no view or "
+    "reshape before it should be a transpose, and that any sort is undone."
+)
+_RESIZE = "This works from the padded size or edge. Crop each sample to its own size first."
+_GENERAL = "Its result depends on the padded positions or their number. Use the real ones alone."
+
+_ATTENTIONS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
+_SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
+_BY_NAME = {
+    **dict.fromkeys(DIVISIONS, _COUNT),
+    **dict.fromkeys(MAXIMA | {"topk", "sort"}, _MAX),
+    **dict.fromkeys(_ATTENTIONS, _ATTENTION),
+    **dict.fromkeys(_SOFTMAXES, _SOFTMAX),
+    **dict.fromkeys(["mean", "var", "std", "var_mean", "std_mean", "embedding_bag"], _MEAN),
+    **dict.fromkeys(["sum", "cumsum", "matmul", "bmm", "einsum"], _SUM),
+    **dict.fromkeys(["getitem", "select", "gather", "index_select"], _LAST_STEP),
+    **dict.fromkeys(["add", "iadd", "radd", "embedding", "cat"], _POSITIONS),
+    **dict.fromkeys(["interpolate", "pad", "stft", "roll"], _RESIZE),
+}
+
+
+def describe(leak: Leak) -> list[str]:
+    """Lines for a report: the place, the operation, and the fix."""
+    call, place = leak.call, leak.call.place
+    lines = [str(place.line)] if place.line else []
+    operation = f"The operation is {_spoken(call.name)}"
+    if place.module:
+        operation += f', in "{place.module}" ({place.module_class})'
+    elif place.module_class:
+        operation += f", in {place.module_class}"
+    lines.append(f"{operation}.")
+    if place.users_line and place.users_line != place.line:
+        lines.append(f"It is called from {place.users_line}")
+    if leak.wrong_pad_id:
+        return [*lines, *_on_pad_id(call, *leak.wrong_pad_id)]
+    return [*lines, _fix(leak)]
+
+
+def _fix(leak: Leak) -> str:
+    call, name = leak.call, leak.call.name
+    if leak.cause in _BY_CAUSE:
+        return _BY_CAUSE[leak.cause]
+    if leak.cause is Cause.NAN:
+        return _ALL_MASKED if name in _ATTENTIONS | _SOFTMAXES else _NAN
+    if leak.cause is Cause.MATES:
+        return _BATCH_FIRST if name in RECURRENT | _ATTENTIONS else _MATES
+    if name in ("cross_entropy", "nll_loss"):
+        return _TARGETS
+    if name == "ctc_loss":
+        return "This loss reads the padding. Pass each sample's real input and target length."
+    if is_loss(name) or (leak.in_loss and call.size == 1):
+        return _MASKED_LOSS
+    if name in RECURRENT:
+        return _on_rnn(call)
+    if name.startswith("conv"):
+        return _CONVOLUTION
+    if name.endswith("_norm"):
+        return _NORM
+    if "avg_pool" in name:
+        return _MEAN
+    return _BY_NAME.get(name.removesuffix("_with_indices"), _GENERAL)
+
+
+def _on_rnn(call: Call) -> str:
+    if call.facts["result"] > 0:
+        return f"This RNN's last state comes after the padding. {_PACK}, which gives the real one."
+    if call.facts.get("bidirectional"):
+        return f"This RNN's backward direction starts in the padding. {_PACK}."
+    return f"This RNN reads padding before the sample. Pad on the right. {_PACK}."
+
+
+def _on_pad_id(call: Call, expecting: Call, pad_id: int) -> list[str]:
+    expected = expecting.facts["pad_id"]
+    if is_loss(expecting.name):
+        return [f"{_TARGETS} They are padded with {pad_id}, and ignore_index is {expected}."]
+    lines = [
+        f"The batch is padded with id {pad_id}, but the model takes {expected} for padding. "
+        f"Pad with {expected}, or tell the model your pad id."
+    ]
+    if expecting.place.line != call.place.line:
+        lines.append(f"It expects {expected} at {expecting.place.line}")
+    return lines
+
+
+def _spoken(name: str) -> str:
+    names = {"getitem": "indexing", "multi_head_attention_forward": "multi-head attention"}
+    return names.get(name, name)

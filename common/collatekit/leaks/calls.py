@@ -1,0 +1,78 @@
+"""What a run leaves behind: its torch calls, and which result went into which call."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .places import Place
+
+
+@dataclass(eq=False)
+class Call:
+    """One result of one torch call. A call with several results has one of these for each."""
+
+    name: str  # such as "conv1d", or "input" for a tensor that no recorded call made
+    site: str  # the same in every run for the same operation, line, callers and module
+    turn: int  # how often this site had run before, as in a loop
+    place: Place
+    inputs: list["Call"]
+    shape: tuple[int, ...]
+    is_learned: bool  # whether a parameter went into it, here or earlier
+    index: int = 0  # in the order of the run
+    value: np.ndarray | None = None  # all of it, if it is small
+    sample: np.ndarray | None = None  # of the values that the output uses, in a reference
+    gap: float | None = None  # how far those are from the batch's, or None if not compared
+    has_nan: bool = False
+    gradient: float | None = None  # its largest entry, if there was a backward pass
+    facts: dict[str, Any] = field(default_factory=dict)  # see facts.py
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+
+@dataclass(eq=False)
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[Call] = field(default_factory=list)  # the losses, or what the model returned
+    model_outputs: dict[Call, np.ndarray | None] = field(default_factory=dict)  # but for scalars
+    samples: int = 1  # in its batch
+    share: float = 1.0  # for a reference: how many times its batch is in the mixed batch
+    statistics: dict[str, Any] = field(default_factory=dict)  # of BatchNorm, by site
+    weights: dict[str, float] = field(default_factory=dict)  # a checksum of those of each site
+    has_nan_gradient: bool = False
+    _by_site: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, call: Call) -> None:
+        call.index, call.turn = len(self.calls), len(self._by_site[call.site])
+        self.calls.append(call)
+        self._by_site[call.site].append(call)
+
+    def at(self, site: str) -> list[Call]:
+        return self._by_site.get(site, [])
+
+    def twin_of(self, call: Call) -> Call | None:
+        """This run's call that corresponds to a `call` of another run."""
+        own = self.at(call.site)
+        return own[call.turn] if call.turn < len(own) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The calls come first and in order, so pickle never has to recurse through their inputs.
+        return {"calls": self.calls, **vars(self), "_by_site": dict(self._by_site)}
+
+
+def upstream(
+    starts: Iterable[Call], follows: Callable[[Call], bool] = lambda call: True
+) -> list[Call]:
+    """`starts` and what went into them, in the order of the run, as far as `follows` holds."""
+    found: set[Call] = set()
+    waiting = list(starts)
+    while waiting:
+        call = waiting.pop()
+        if call not in found and follows(call):
+            found.add(call)
+            waiting += call.inputs
+    return sorted(found, key=lambda call: call.index)

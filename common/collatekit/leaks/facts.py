@@ -1,0 +1,66 @@
+"""What the blame and the advice need to know of a call's arguments."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .randomness import RECURRENT
+
+MAXIMA = {"max", "amax", "max_pool1d", "max_pool2d", "max_pool3d"}
+MAXIMA |= {"adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"}
+DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
+_ID_TESTS = {"eq", "ne", "gt"}
+_MOST_KEPT = 2**22  # values
+
+
+def is_loss(name: str) -> bool:
+    return name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+
+
+def as_array(x: Tensor) -> np.ndarray | None:
+    """None for what has no plain values, such as a sparse tensor."""
+    try:
+        return x.detach().as_subclass(Tensor).resolve_conj().cpu().numpy()
+    except (RuntimeError, TypeError):
+        return None
+
+
+def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if not args:
+        return facts
+    if name in DIVISIONS and len(args) > 1:
+        facts["numerator"], facts["divisor"] = _number(args[0]), _number(args[1])
+    if not isinstance(args[0], Tensor):
+        return facts
+    if (name in MAXIMA or is_loss(name)) and args[0].numel() <= _MOST_KEPT:
+        facts["input"] = np.unique(as_array(args[0]))  # type: ignore[arg-type]
+    if is_loss(name):
+        facts["reduction"] = kwargs.get("reduction")
+    if name in RECURRENT and not isinstance(args[-3], float):  # else it is packed
+        facts["bidirectional"], facts["batch_first"] = args[-2:]
+    if name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
+        targets, ignored = args[1], kwargs.get("ignore_index", -100)
+        counted = targets[targets != ignored]
+        weight = kwargs.get("weight")
+        facts["weight"] = float(len(counted) if weight is None else weight[counted].sum())
+        facts["ids"], facts["pad_id"] = _counts(targets), ignored
+    elif name == "embedding" and kwargs.get("padding_idx") is not None:
+        facts["ids"], facts["pad_id"] = _counts(args[0]), kwargs["padding_idx"]
+    elif name in _ID_TESTS and args[0].dtype == torch.int64 and type(args[-1]) is int:
+        facts["ids"], facts["pad_id"] = _counts(args[0]), args[-1]
+    return facts
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        return float(value.detach())
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def _counts(ids: Tensor) -> dict[int, int]:
+    values, counts = ids.unique(return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))

@@ -1,0 +1,63 @@
+"""Compute in float64 whatever the code asks for, so that rounding can't pass for a leak."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_WIDER: dict[Any, Any] = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_WIDER_TYPES: dict[Any, Any] = {torch.FloatTensor: torch.DoubleTensor}
+_CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16}
+
+
+def tensors_among(values: Any) -> list[Tensor]:
+    """In a torch call's arguments or results, which hold tensors only in lists and tuples."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, list | tuple):
+        return [x for value in values for x in tensors_among(value)]
+    return []
+
+
+class Float64(TorchFunctionMode):
+    """It widens each tensor that it meets in place. `restore` undoes that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_on = True
+        self._originals: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_on or getattr(func, "__name__", "") == "__set__":
+            return func(*args, **kwargs)
+        self._widen(tensors_among([args, *kwargs.values()]))
+        if func in _CASTS:
+            func = Tensor.double
+        args = [_wider(value) for value in args]
+        return func(*args, **{name: _wider(value) for name, value in kwargs.items()})
+
+    def restore(self) -> None:
+        for x, data in self._originals:
+            x.grad, x.data = None, data
+
+    def _widen(self, tensors: list[Tensor]) -> None:
+        for x in tensors:
+            # In place, so that a write to it still reaches everyone who holds it.
+            if x.dtype in _WIDER and not torch.nn.parameter.is_lazy(x):
+                self._originals.append((x, x.data))
+                x.data = x.data.to(_WIDER[x.dtype])
+
+
+def _wider(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return _WIDER.get(value, value)
+    if isinstance(value, type):
+        return _WIDER_TYPES.get(value, value)
+    return value

@@ -1,0 +1,93 @@
+"""Judge a call that reduces over the batch: is it made of the samples' own results alone?"""
+
+import numpy as np
+
+from .calls import Call, Trace
+
+TOLERANCE = 1e-7
+
+
+class Twins:
+    """One call as it ran in the mixed batch, and in each reference that got as far."""
+
+    def __init__(self, call: Call, references: list[Trace], mixed: Trace) -> None:
+        self.mixed = mixed.twin_of(call) or mixed.at(call.site)[-1]
+        self._mixed_samples = mixed.samples
+        self._runs = [(trace, twin) for trace in references if (twin := trace.twin_of(call))]
+        self.own = [twin for _, twin in self._runs]
+        self.shares = np.array([trace.share for trace, _ in self._runs])
+
+    def has_padding(self) -> bool:
+        """Whether the call's input is larger in the batch than the samples' own together."""
+        own = [input_size(call) for call in self.own]
+        return input_size(self.mixed) > self.shares @ own + 0.5
+
+    def is_packed(self) -> bool:
+        own = [input_size(call) / trace.samples for trace, call in self._runs]
+        return len(set(own)) > 1 and not self.has_padding()
+
+    def unpadded(self) -> list[Call]:
+        """Those of `own` whose sample needs no padding in any input of the call."""
+        per_sample = _sizes(self.mixed) / self._mixed_samples
+        return [call for trace, call in self._runs if _sizes(call) / trace.samples == per_sample]
+
+    def add_up(self, fact: str) -> bool:
+        values = [call.facts.get(fact) for call in (self.mixed, *self.own)]
+        return None not in values and _close(np.array(values[0]), self.shares @ values[1:])
+
+    def error(self) -> float:
+        """How far the result is from the nearest sum, mean or extreme of the samples' own."""
+        result = self.mixed.value
+        values = [_extended(call.value, result) for call in self.own]
+        if result is None or any(value is None for value in values):
+            return np.inf
+        own = np.array(values, dtype=np.float64)  # [references, ...]
+        with np.errstate(all="ignore"):
+            candidates = [own.max(0), own.min(0), np.sqrt(_weighted(self.shares, own**2))]
+            candidates += self.expected(own)
+            return min(_relative_error(result, candidate) for candidate in candidates)
+
+    def expected(self, own: np.ndarray) -> list[np.ndarray]:
+        """The mean over real positions, the mean over samples, and the sum."""
+        counts = np.array([call.facts.get("weight", input_size(call)) for call in self.own])
+        is_counted = (counts > 0).reshape(-1, *[1] * (own.ndim - 1))  # or its own mean is NaN
+        own = np.where(is_counted, own, 0)
+        samples = np.array([trace.samples for trace, _ in self._runs])
+        return [
+            _weighted(self.shares * counts / (self.shares @ counts), own),
+            _weighted(self.shares * samples / self._mixed_samples, own),
+            _weighted(self.shares, own),
+        ]
+
+
+def input_size(call: Call) -> int:
+    """That of the first input that has the samples' values, as opposed to a weight or a mask."""
+    learned = [source for source in call.inputs if source.is_learned]
+    return (learned or call.inputs or [call])[0].size
+
+
+def _sizes(call: Call) -> int:
+    return sum(source.size for source in call.inputs if source.is_learned) or input_size(call)
+
+
+def _weighted(weights: np.ndarray, own: np.ndarray) -> np.ndarray:
+    return np.tensordot(weights, own, 1)
+
+
+def _extended(value: np.ndarray | None, like: np.ndarray | None) -> np.ndarray | None:
+    """With zeros up to the size of `like`, as for a loss per step that is summed over the batch."""
+    if value is None or like is None or value.ndim != like.ndim or value.dtype.kind == "c":
+        return None
+    margins = [(0, full - own) for own, full in zip(value.shape, like.shape, strict=True)]
+    if any(after < 0 for _, after in margins):
+        return None
+    return np.pad(value, margins) if margins else value
+
+
+def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    gap = np.abs(actual - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1)
+    return float(np.nan_to_num(gap, nan=np.inf))
+
+
+def _close(actual: np.ndarray, expected: np.ndarray) -> bool:
+    return _relative_error(actual, np.asarray(expected)) <= TOLERANCE
