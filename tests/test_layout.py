@@ -17,6 +17,7 @@ LAYERS = [
     ["collatekit.collate", "collatekit.sampler", "collatekit.stream", "collatekit.arrow"],
     ["collatekit.loader", "collatekit.micro", "collatekit.packing"],
     ["collatekit.inference", "collatekit.hf"],
+    ["collatekit.leaks"],
     ["collatekit.doctor", "collatekit.invariance", "collatekit.masking"],
     ["collatekit"],
     ["examplekit"],

@@ -4,7 +4,6 @@ import argparse
 import importlib
 import inspect
 import os
-import re
 import sys
 from collections.abc import Sequence
 from functools import reduce
@@ -24,24 +23,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if "--" in words else len(words)
     args, command = _parser().parse_args(words[:end]), words[end + 1 :]
-    command = command[1:] if command and re.fullmatch(r"python[\d.]*", command[0]) else command
     options = {"batch_size": args.batch_size, "progress": True}
     options["max_samples"] = None if args.all else args.max_samples
     try:
         if bool(command) == bool(args.target):
-            code, report = 2, f"give either MODULE:NAME, or a script after --.\n{OTHER_WAYS}"
+            code, report = 2, f"error: give either MODULE:NAME, or a script after --.\n{OTHER_WAYS}"
         elif command:
-            code, report = diagnose_script(command, args.loader, options)
+            code, report = diagnose_script(command, args.loader, options, not args.no_model)
         else:
             diagnosis = diagnose(_load(args.target), **options)
             code, report = int(bool(diagnosis.problems)), str(diagnosis)
     except KeyboardInterrupt:
         return 130
     except (Exception, SystemExit) as error:  # the user's module may raise anything
-        code, report = 2, f"{args.target}: {type(error).__name__}: {error}\n{OTHER_WAYS}"
+        code, report = 2, f"error: {args.target}: {type(error).__name__}: {error}\n{OTHER_WAYS}"
     if hasattr(sys.stdout, "reconfigure"):  # an escape is the same key to Python, when pasted
         sys.stdout.reconfigure(errors="backslashreplace")
-    print(*["error:"] * (code == 2), report, file=sys.stderr if code > 1 else sys.stdout)
+    print(report, file=sys.stderr if report.startswith("error:") else sys.stdout)
     return code
 
 
@@ -49,10 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="collatekit")
     doctor = parser.add_subparsers(required=True, dest="command").add_parser(
         "doctor",
-        help="say why a loader fails, and write its Collate",
+        help="say why a loader fails, and on which line padding changes the results",
         usage="collatekit doctor [OPTIONS] (-- SCRIPT [ARGS...] | MODULE:NAME)",
-        description="After --, a script (or -m MODULE) runs unchanged until it first iterates a "
-        "DataLoader. Exits with 1 if there are problems, and 2 if nothing could be examined.",
+        description="After --, a script (or -m MODULE) runs unchanged a few times, each time up to "
+        "its first backward(). Exits with 1 if there are problems, and 2 if something couldn't "
+        "be checked.",
     )
     doctor.add_argument(
         "target",
@@ -64,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--loader", type=_positive, default=1, metavar="N", help="stop at the script's Nth loader"
     )
+    doctor.add_argument("--no-model", action="store_true", help="examine the loader alone")
     doctor.add_argument("--batch-size", type=_positive, metavar="N", help="for the padding shown")
     amount = doctor.add_mutually_exclusive_group()
     amount.add_argument("--max-samples", type=_positive, default=2000, metavar="N")

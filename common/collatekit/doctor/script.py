@@ -1,82 +1,81 @@
-"""Run a training script unchanged until it iterates a DataLoader, and diagnose that loader."""
+"""Examine an unchanged script: its loader, and then its model and its loss."""
 
-import json
-import multiprocessing
-import os
-import runpy
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
+from .child import LoaderJob, LoaderReport, Stopped
+from .comparing import examine_step
+from .runs import Script
+from .step import LONG, SHORT, Plan, Step
+from .verdict import FOUND, NOT_CHECKED, PASSED
 
-from .examine import diagnose
 
-
-def diagnose_script(command: list[str], nth: int, options: dict[str, Any]) -> tuple[int, str]:
-    """The exit code and the report. The script gets a process of its own, which can be ended."""
-    package = Path(__file__).parents[__name__.count(".")]  # the folder may be a copy
-    start = f"import sys; sys.path[0] = {str(package)!r}; from {__name__} import _run; _run()"
+def diagnose_script(
+    command: list[str], nth: int, options: dict[str, Any], with_model: bool = True
+) -> tuple[int, str]:
+    """The exit code and the report."""
     with tempfile.TemporaryDirectory() as folder:
-        outcome = Path(folder, "outcome.json")
-        settings = json.dumps([str(outcome), nth, options])
-        code = subprocess.run([sys.executable, "-c", start, settings, *command]).returncode
-        if outcome.exists():
-            code, report = json.loads(outcome.read_text())
-            return code, report
-    ending = f"failed with exit code {code}" if code else "ended"
+        try:
+            script = Script(command, Path(folder))
+        except ValueError as error:
+            return NOT_CHECKED, f"error: {error}"
+        if with_model:
+            print(
+                f"doctor: the set-up of {script.name} will run several times, usually four. Each "
+                "run is ended before it trains, and saves no model.",
+                file=sys.stderr,
+            )
+        loader = script.run(LoaderJob(nth, options), "to examine the loader")
+        if not isinstance(loader, LoaderReport):
+            return NOT_CHECKED, f"error: {_why_no_loader(script, nth, loader)}"
+
+        lines = [
+            f"This is DataLoader number {nth} that the script iterates, over a {loader.dataset}. "
+            f"For the next, use --loader {nth + 1}."
+        ]
+        code = FOUND if loader.has_problems else PASSED
+        if with_model and loader.works:
+            verdict = examine_step(script)
+            lines += [loader.before_model, "", *verdict.lines]
+            code = FOUND if loader.has_problems else verdict.code
+            if code == PASSED:
+                lines += ["", "No problems."]
+        elif with_model and loader.candidates:
+            lines += [loader.without_advice, "", *_tried_advice(script, loader)]
+        else:
+            lines.append(loader.with_advice)
+        return code, "\n".join(lines)
+
+
+def _why_no_loader(script: Script, nth: int, outcome: Stopped | None) -> str:
+    if outcome and not outcome.has_failed:
+        return f"{script.name} wasn't checked: {outcome.reason}"
     which = "a DataLoader" if nth == 1 else f"{nth} DataLoaders"
-    return 2, (
-        f"{' '.join(command)} {ending} before it iterated {which}. Give it the arguments that it "
+    ending = "failed" if outcome else "ended or began to train"
+    cause = f": {outcome.reason}" if outcome else ""
+    return (
+        f"{script.name} {ending} before it iterated {which}{cause}. Give it the arguments that it "
         "trains with, or call collatekit.diagnose(loader) in it."
     )
 
 
-def _run() -> None:
-    outcome, nth, options = json.loads(sys.argv[1])
-    iterated: list[Any] = []
-
-    def stop_at(loader: DataLoader[Any]) -> None:
-        if len(iterated) == nth or any(loader.sampler is other.sampler for other in iterated):
-            return  # the doctor's own loader, or one that was passed over already
-        iterated.append(loader)
-        if len(iterated) < nth:
-            return
-        code, report = 130, "stopped"
-        try:
-            diagnosis = diagnose(loader, **options)
-            code = int(bool(diagnosis.problems))
-            report = (
-                f"This is DataLoader number {nth} that the script iterates, over a "
-                f"{type(loader.dataset).__name__}. For the next, use --loader {nth + 1}.\n"
-                f"{diagnosis}"
-            )
-        except Exception as error:
-            code, report = 2, f"the loader can't be examined: {error!r}"
-        finally:
-            Path(outcome).write_text(json.dumps([code, report]))
-            for child in multiprocessing.active_children():
-                child.terminate()
-            sys.stdout.flush()
-            # Not an exception: the script might catch it and train on, or save on its way out.
-            os._exit(0)
-
-    def watch(cls: Any) -> None:
-        if original := vars(cls).get("__iter__"):
-            cls.__iter__ = lambda loader: stop_at(loader) or original(loader)  # type: ignore[func-returns-value]
-
-    def watch_subclass(cls: Any, **keywords: Any) -> None:  # which may have its own __iter__
-        super(DataLoader, cls).__init_subclass__(**keywords)
-        watch(cls)
-
-    watch(DataLoader)
-    DataLoader.__init_subclass__ = classmethod(watch_subclass)  # type: ignore[assignment]
-    command = sys.argv[2:]
-    if command[0] == "-m":
-        sys.path[0], sys.argv = os.getcwd(), command[1:]
-        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0], sys.argv = str(Path(command[0]).resolve().parent), command
-        runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+def _tried_advice(script: Script, loader: LoaderReport) -> list[str]:
+    """The first collate function with which the script gets through its step."""
+    failures = []
+    for code, collate in loader.candidates:
+        step = script.run(Plan([LONG, SHORT], collate=collate), "to try a collate function")
+        if isinstance(step, Step):
+            return [
+                "With this collate function, the script gets through its step:",
+                code,
+                "",
+                "Then run the doctor again, to see whether the model reads the padding.",
+            ]
+        failures.append(step.reason if step else "it ends without a backward().")
+    return [
+        "This collate function batches the sound samples. The script's step doesn't take its "
+        f"batches as it is, since {failures[0]}",
+        loader.candidates[0][0],
+    ]

@@ -63,8 +63,10 @@ class _Examination:
 
     def leaks(self) -> list[Leak]:
         found = []
+        spoilt = set().union(*map(self._with_wrong_inputs, self.references))
         for number, reference in enumerate(self.references):
-            found += [replace(leak, reference=number) for leak in self._wrong_calls(reference)]
+            for leak in self._wrong_calls(reference, spoilt):
+                found.append(replace(leak, reference=number))
         used = [call for call in upstream(self.references[-1].outputs) if self.mixed.at(call.site)]
         checks = [self._padded_statistics, self._padded_count, self._padding_that_could_win]
         if any(leak.is_fault and not leak.in_loss for leak in found):
@@ -81,23 +83,31 @@ class _Examination:
     def _differs(self, call: Call) -> bool:
         return call.gap is not None and call.gap > self.tolerance
 
-    def _wrong_calls(self, reference: Trace) -> list[Leak]:
-        def may_differ(call: Call) -> bool:
-            return call.gap is None or self._differs(call)  # as an argmax may
+    def _may_differ(self, call: Call) -> bool:
+        return call.gap is None or self._differs(call)  # an argmax isn't compared, but may
 
-        suspects = upstream(reference.outputs, may_differ)
-        model_outputs = [call for call in suspects if call in reference.model_outputs]
-        in_model = set(upstream(model_outputs, may_differ))
+    def _with_wrong_inputs(self, reference: Trace) -> set[Call]:
+        wrong: set[Call] = set()
         spoilt: set[Call] = set()
+        for call in upstream(reference.outputs, self._may_differ):
+            if not wrong.isdisjoint(call.inputs):
+                spoilt.add(call)
+            if call in spoilt or self._differs(call):
+                wrong.add(call)
+        return spoilt
+
+    def _wrong_calls(self, reference: Trace, spoilt: set[Call]) -> list[Leak]:
+        """The first in the model, and the first in the loss."""
+        suspects = upstream(reference.outputs, self._may_differ)
+        model_outputs = [call for call in suspects if call in reference.model_outputs]
+        in_model = set(upstream(model_outputs, self._may_differ))
         leaks: list[Leak] = []
         for call in suspects:
-            if not spoilt.isdisjoint(call.inputs):
-                spoilt.add(call)
-            elif self._differs(call):
-                spoilt.add(call)
-                is_first = not any(leak.in_loss == (call not in in_model) for leak in leaks)
-                if is_first and (leak := self._judged(call, reference, call in in_model)):
-                    leaks.append(_past_rotary_embedding(leak, self.mixed))
+            if not self._differs(call) or not spoilt.isdisjoint(self._twins(call).own):
+                continue
+            is_first = not any(leak.in_loss == (call not in in_model) for leak in leaks)
+            if is_first and (leak := self._judged(call, reference, call in in_model)):
+                leaks.append(_past_rotary_embedding(leak, self.mixed))
         return leaks
 
     def _judged(self, call: Call, reference: Trace, in_model: bool) -> Leak | None:
@@ -155,6 +165,8 @@ class _Examination:
 
     def _padded_count(self, call: Call) -> Leak | None:
         if call.name not in DIVISIONS or not call.is_learned or call.facts.get("divisor") is None:
+            return None
+        if len(self.mixed.at(call.site)) > 1:  # in a loop, it takes the mean over the steps
             return None
         twins = self._twins(call)
         own = [twin.facts["divisor"] for twin in twins.own]

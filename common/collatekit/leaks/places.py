@@ -36,11 +36,11 @@ class Place:
     module_class: str  # "" outside any module
 
 
-def locate(module: str, module_class: str, outermost: FrameType | None) -> tuple[tuple, Place]:
+def locate(module: str, module_class: str) -> tuple[tuple, Place]:
     """The current call's stack, in a form that is the same in another process, and its place."""
     stack, line, users_line = [], None, None
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not outermost:
+    while frame is not None:
         code = frame.f_code
         owner = _owner(code.co_filename)
         if owner != "ours":

@@ -1,7 +1,10 @@
 """Compute in float64 whatever the code asks for, so that rounding can't pass for a leak."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -53,6 +56,21 @@ class Float64(TorchFunctionMode):
             if x.dtype in _WIDER and not torch.nn.parameter.is_lazy(x):
                 self._originals.append((x, x.data))
                 x.data = x.data.to(_WIDER[x.dtype])
+
+
+def wake(parameters: Iterable[Tensor]) -> None:
+    """Give small values to those that are zero. Such a branch hides its leak until it trains."""
+    generator = np.random.default_rng(0)
+    for parameter in parameters:
+        if not parameter.requires_grad or torch.nn.parameter.is_lazy(parameter):
+            continue
+        if parameter.numel() and torch.linalg.vector_norm(parameter.data, math.inf) < 1e-3:
+            noise = torch.as_tensor(generator.random(parameter.shape))
+            if parameter.dim() > 1:
+                noise = (noise - 0.5) / math.sqrt(parameter[0].numel())
+            else:
+                noise = (1 + noise) / 10
+            parameter.data += noise.to(parameter.data)
 
 
 def _wider(value: Any) -> Any:

@@ -2,11 +2,9 @@
 
 import hashlib
 import math
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -47,7 +45,6 @@ class Recorder(TorchFunctionMode):
         self._float64, self._no_chance = Float64(), NoChance()
         self._modules: list[nn.Module] = []  # that are running, outermost first
         self._names: dict[nn.Module, str] = {}
-        self._outermost_frame: FrameType | None = None
         self._thread = threading.get_ident()
         self.is_on = True
         self.restart()
@@ -67,7 +64,6 @@ class Recorder(TorchFunctionMode):
     @contextmanager
     def recording(self, widens: bool = True) -> Iterator[None]:
         """Without `widens`, tensors keep their dtype, and `find_leaks` needs more tolerance."""
-        self._outermost_frame = sys._getframe(2)  # the caller of `with`
         with ExitStack() as stack:
             stack.enter_context(register_module_forward_pre_hook(self._enter_module))
             hook = self._leave_module
@@ -88,7 +84,7 @@ class Recorder(TorchFunctionMode):
         """
         trace, tensors = self.trace, data_of(outputs)
         trace.samples, trace.share = samples, share
-        with self._paused():
+        with self.paused():
             for x in tensors:
                 if call := self._makers.get(x):
                     trace.outputs.append(call)
@@ -113,15 +109,14 @@ class Recorder(TorchFunctionMode):
         inputs = tensors_among([args, *kwargs.values()])
         if trains_batch_norm:
             return self._batch_norm(args[0], kwargs)
-        makers = [self._makers.get(x) for x in inputs]  # before a write in place replaces them
         result = func(*args, **kwargs)
         results = tensors_among(args[0] if name == "setitem" else result)
         if not results:
             return result
-        if name in _VIEWS and inputs and _holds_the_same(results[0], inputs[0]):
-            if maker := makers[0] or self._first_sight(inputs[0]):
-                self._makers[results[0]] = maker
-                return result
+        is_view = name in _VIEWS and inputs and _holds_the_same(results[0], inputs[0])
+        if is_view and (maker := self._makers.get(inputs[0]) or self._first_sight(inputs[0])):
+            self._makers[results[0]] = maker
+            return result
 
         calls = self._record(name, inputs, results, facts_of(name, args, kwargs))
         if calls[0].size == 1 or is_loss(name):
@@ -164,7 +159,7 @@ class Recorder(TorchFunctionMode):
             module_class = type(self._modules[-1]).__name__
             known = (self._names[m] for m in reversed(self._modules) if m in self._names)
             module = next(known, "")
-        stack, place = locate(module, module_class, self._outermost_frame)
+        stack, place = locate(module, module_class)
         site = hashlib.sha256(repr((name, detail, module, stack)).encode()).hexdigest()[:16]
         return site, place
 
@@ -210,7 +205,7 @@ class Recorder(TorchFunctionMode):
 
         def count(gradient: Tensor | None) -> None:
             if gradient is not None:
-                call.facts["counted"] = int(((gradient != 0) & adds_up).sum())
+                call.facts["counted"] = int(((gradient.abs() > 0) & adds_up).sum())
 
         inputs[0].register_hook(count)
 
@@ -249,7 +244,7 @@ class Recorder(TorchFunctionMode):
             return
         kwargs, output = rest if len(rest) == 2 else ({}, None)  # as when the module raises
         if self.is_on and not any(map(is_masked, self._modules[:-1])):
-            with self._paused():
+            with self.paused():
                 self._note_outputs(module, data_of([args, kwargs]), data_of(output))
         self._modules.pop()
 
@@ -272,17 +267,19 @@ class Recorder(TorchFunctionMode):
         self.trace.model_outputs[call] = None if values is None else values.copy()
 
     def _run_backward(self, outputs: list[Tensor]) -> None:
-        generator = torch.Generator().manual_seed(0)
-        directions = [(1 + torch.rand(x.shape, generator=generator)).to(x) for x in outputs]
+        generator = np.random.default_rng(0)
+        directions = [torch.as_tensor(1 + generator.random(x.shape)).to(x) for x in outputs]
         try:
             torch.autograd.backward(outputs, directions)
         except RuntimeError:  # then every value counts as used
             return
         gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
-        self.trace.has_nan_gradient = any(math.isnan(gradient.abs().sum()) for gradient in gradients)
+        self.trace.has_nan_gradient = any(
+            math.isnan(gradient.abs().sum()) for gradient in gradients
+        )
 
     @contextmanager
-    def _paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         was_on, self.is_on = self.is_on, False
         try:
             yield

@@ -1,0 +1,101 @@
+"""Run a script's step on a long sample, on a short one, and on both together."""
+
+import math
+
+from ..leaks import find_leaks
+from ..leaks.calls import upstream
+from .child import Stopped
+from .runs import Script
+from .step import LONG, SHORT, Plan, Step
+from .verdict import Verdict, judged, not_checked
+
+
+class _NotChecked(Exception):
+    """Its message ends the sentence "The model wasn't checked, because ..."."""
+
+
+def examine_step(script: Script) -> Verdict:
+    try:
+        short, long, mixed = _three_steps(script)
+    except _NotChecked as reason:
+        return not_checked(str(reason))
+    return judged(find_leaks([short.trace, long.trace], mixed.trace), mixed)
+
+
+def _three_steps(script: Script) -> tuple[Step, Step, Step]:
+    # Two copies, and not one, since BatchNorm and squeeze() go wrong on a batch of one.
+    size, purpose = 2, "with a long sample"
+    outcome = script.run(Plan([LONG] * size), purpose)
+    if isinstance(outcome, Stopped) and outcome.has_failed and outcome.batch_size > size:
+        size = outcome.batch_size  # the script may insist on full batches
+        outcome = script.run(Plan([LONG] * size), f"{purpose}, in a full batch")
+    long = _as_step(outcome, "in float64, on a batch of copies of one sample")
+    _require_two_sizes(long)
+
+    outcome = script.run(Plan([SHORT] * size, [long.trace], long.training_pass), "with a short one")
+    short = _as_step(outcome, f"on copies of sample {long.choices[SHORT].index}")
+    _require_same_start(long, short)
+    _require_two_shapes(long, short)
+
+    samples = [SHORT] + [LONG] * (size - 1)
+    short.trace.share, long.trace.share = 1 / size, (size - 1) / size
+    plan = Plan(samples, [short.trace, long.trace], long.training_pass)
+    outcome = script.run(plan, "with both")
+    if isinstance(outcome, Stopped) and outcome.has_failed:  # its sampler may sort by length
+        plan.samples.reverse()
+        outcome = script.run(plan, "with both, longest first")
+    mixed = _as_step(outcome, "on the short and the long sample together")
+    _require_same_start(long, mixed)
+    short.trace, long.trace = mixed.references  # which now know what turned up in the batch
+    return short, long, mixed
+
+
+def _as_step(outcome: Step | Stopped | None, on_what: str) -> Step:
+    if outcome is None:
+        raise _NotChecked("the script ended without calling a model, or backward(), on a batch.")
+    if isinstance(outcome, Stopped):
+        raise _NotChecked(
+            f"run again {on_what}, {outcome.reason}" if outcome.has_failed else outcome.reason
+        )
+    if not outcome.trace.outputs:
+        raise _NotChecked("its result isn't a tensor that was computed from the batch.")
+    if outcome.has_random_collate:
+        raise _NotChecked("the collate function is random, with a generator of its own.")
+    is_mixed = bool(outcome.references)
+    if not is_mixed and any(output.has_nan for output in outcome.trace.outputs):
+        raise _NotChecked(f"its result is NaN even without padding, {on_what}.")
+    return outcome
+
+
+def _require_two_sizes(step: Step) -> None:
+    short, long = step.choices
+    if short.shapes == long.shapes:
+        if step.sizes_vary:
+            raise _NotChecked(
+                "the collate function pads or cuts every sample to a fixed width. A sample then "
+                "has the same padding alone, so there is nothing to compare it with. For this "
+                "check, pad to the longest in the batch."
+            )
+        raise _NotChecked(
+            "the samples all have one size. If the dataset pads them, pad in the collate function "
+            "for this check."
+        )
+
+
+def _require_two_shapes(long: Step, short: Step) -> None:
+    for call in upstream(long.trace.outputs):
+        twin = short.trace.twin_of(call)
+        if twin is None or twin.shape != call.shape:
+            return
+    raise _NotChecked(
+        "the step gives a short and a long sample one size, as by padding to a fixed width. For "
+        "this check, pad to the longest in the batch."
+    )
+
+
+def _require_same_start(first: Step, later: Step) -> None:
+    if first.choices != later.choices or first.training_pass != later.training_pass:
+        raise _NotChecked("the script's set-up gives other samples each time, whatever the seed.")
+    ours, theirs = first.trace.weights, later.trace.weights
+    if not all(math.isclose(ours[site], theirs[site]) for site in ours.keys() & theirs.keys()):
+        raise _NotChecked("the script's set-up gives other weights each time, whatever the seed.")

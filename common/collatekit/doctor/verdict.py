@@ -1,0 +1,92 @@
+"""The part of the doctor's report that is about the model and the loss."""
+
+import math
+from dataclasses import dataclass
+
+from ..leaks import Leak, describe
+from ..leaks.blame import Cause
+from .choosing import Choice
+from .step import Step
+
+PASSED, FOUND, NOT_CHECKED = 0, 1, 2  # the exit codes
+
+
+@dataclass
+class Verdict:
+    code: int
+    lines: list[str]
+
+
+def not_checked(reason: str) -> Verdict:
+    return Verdict(NOT_CHECKED, [f"Model and loss: not checked, because {reason}"])
+
+
+def judged(leaks: list[Leak], step: Step) -> Verdict:
+    in_model = [leak for leak in leaks if not leak.in_loss]
+    in_loss = [leak for leak in leaks if leak.in_loss]
+    lines = []
+    for leak in in_model:
+        lines += _paragraph(f"Model: {_headline(leak, step)}", leak)
+    if not in_model:
+        short, long = _names(step)
+        lines.append(f"Model: {short} and {long} give the same together as apart.")
+    for leak in in_loss:
+        lines += _paragraph(f"Loss: {_headline(leak, step)}", leak)
+    if not step.has_loss:
+        lines.append("The script made no optimizer, so it was stopped when its model returned.")
+    elif not in_loss:
+        lines.append("Loss: no padded position counts.")
+    if step.is_compiled:
+        lines.append("Not checked: the compiled model. It ran without torch.compile here.")
+
+    if any(leak.is_fault for leak in leaks):
+        return Verdict(FOUND, lines)
+    is_unsure = step.is_compiled or any(leak.cause is Cause.UNKNOWN for leak in leaks)
+    return Verdict(NOT_CHECKED if is_unsure else PASSED, lines)
+
+
+def _paragraph(headline: str, leak: Leak) -> list[str]:
+    return [headline, *(f"  {line}" for line in describe(leak))]
+
+
+def _headline(leak: Leak, step: Step) -> str:
+    names = _names(step)
+    sample, mate = names[leak.reference], names[1 - leak.reference]
+    both = " and ".join(names)
+    if leak.cause is Cause.BY_DESIGN:
+        return "it crosses the batch by design, so a sample has no loss of its own."
+    if leak.cause is Cause.UNKNOWN:
+        return f"not checked from here on. The values of {sample} differ beside {mate}."
+    if leak.cause is Cause.COULD_WIN:
+        return f"padding can change the result, though it doesn't for {both}."
+    if leak.cause is Cause.STATISTICS:
+        return f"padding changes the result. It moves BatchNorm's statistics{_by(leak)} for {both}."
+    if leak.cause is Cause.ROWS_MIXED_UP:
+        return f"the samples get mixed up in a batch of {both}."
+    if leak.in_loss and leak.call.size == 1:
+        return f"padding changes it{_by(leak)} in a batch of {both}."
+    what = "a batch mate" if leak.cause in (Cause.MATES, Cause.DOCUMENTS) else "padding"
+    change = "becomes NaN" if leak.cause is Cause.NAN else f"moves{_by(leak)}"
+    return f"{what} changes the result. {sample.capitalize()} {change} beside {mate}."
+
+
+def _by(leak: Leak) -> str:
+    if leak.size is None or not math.isfinite(leak.size):
+        return ""
+    return f" by {leak.size:.0%}" if leak.size >= 0.02 else f" by {100 * leak.size:.2g}%"
+
+
+def _names(step: Step) -> list[str]:
+    """Such as "sample 17 (length 4)", with the dims in which the two samples differ."""
+    short, long = step.choices
+    return [_name(short, long), _name(long, short)]
+
+
+def _name(choice: Choice, other: Choice) -> str:
+    for shapes, others in ((choice.own_shapes, other.own_shapes), (choice.shapes, other.shapes)):
+        for own, theirs in zip(shapes, others, strict=False):
+            sizes = [size for size, its in zip(own, theirs, strict=False) if size != its]
+            if sizes:
+                size = f"length {sizes[0]}" if len(sizes) == 1 else "×".join(map(str, sizes))
+                return f"sample {choice.index} ({size})"
+    return f"sample {choice.index}"
