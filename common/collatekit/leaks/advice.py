@@ -10,6 +10,8 @@ _BY_CAUSE = {
     "positions alone, as in norm(x[mask]), or use a LayerNorm over the features.",
     Cause.COULD_WIN: "The padding takes part in this max. It only happens to lose on these "
     "samples. Fill it with torch.finfo(x.dtype).min first.",
+    Cause.LOOP: "This loop runs on through the padded steps. Keep a sample's state once it has "
+    "ended, as in state = torch.where(mask[:, t, None], new_state, state).",
     Cause.PADDED_COUNT: "This divides by a count that includes the padding. Divide by the number "
     "of real targets, mask.sum().",
     Cause.DOCUMENTS: "Packed samples see each other here. Keep them apart at the document "
@@ -60,8 +62,18 @@ _NAN = (
 _PACK = "Run it on pack_padded_sequence(x, lengths, enforce_sorted=False)"
 _LAST_STEP = (
     "For a shorter sample, this index falls on the padding. The last real step is "
-    "x[torch.arange(len(x)), lengths - 1]."
+    "x[torch.arange(len(x)), lengths - 1]. That, and x[:, 0] for the first, need right padding."
 )
+_BAG = "This pools the padding too. Give EmbeddingBag your pad id as padding_idx, or pass offsets."
+_OFFSETS = (
+    "These indices point into another sample of the batch. Add to each sample's indices the number "
+    "of rows that come before it."
+)
+_MOVED = (
+    "Before this, {name} moves the padding in among the real positions, at {line}\n"
+    "Apply it to each sample's real positions alone."
+)
+_INDEXING = {"getitem", "select", "gather", "index_select"}
 _POSITIONS = (
     "The positions here count the padding, as happens with left padding. Pad on the right, or "
     "count from the mask: position_ids=(mask.cumsum(1) - 1).clamp(min=0)."
@@ -91,11 +103,12 @@ _BY_NAME = {
     **dict.fromkeys(MAXIMA | {"topk", "sort"}, _MAX),
     **dict.fromkeys(_ATTENTIONS, _ATTENTION),
     **dict.fromkeys(_SOFTMAXES, _SOFTMAX),
-    **dict.fromkeys(["mean", "var", "std", "var_mean", "std_mean", "embedding_bag"], _MEAN),
+    **dict.fromkeys(["mean", "var", "std", "var_mean", "std_mean"], _MEAN),
     **dict.fromkeys(["sum", "cumsum", "matmul", "bmm", "einsum"], _SUM),
-    **dict.fromkeys(["getitem", "select", "gather", "index_select"], _LAST_STEP),
+    **dict.fromkeys(_INDEXING, _LAST_STEP),
     **dict.fromkeys(["add", "iadd", "radd", "embedding", "cat"], _POSITIONS),
     **dict.fromkeys(["interpolate", "pad", "stft", "roll"], _RESIZE),
+    "embedding_bag": _BAG,
 }
 
 
@@ -113,11 +126,16 @@ def describe(leak: Leak) -> list[str]:
         lines.append(f"It is called from {place.users_line}")
     if leak.wrong_pad_id:
         return [*lines, *_on_pad_id(call, *leak.wrong_pad_id)]
+    if leak.moved_by:
+        moved = _MOVED.format(name=leak.moved_by.name, line=leak.moved_by.place.line)
+        return [*lines, *moved.splitlines()]
     return [*lines, _fix(leak)]
 
 
 def _fix(leak: Leak) -> str:
     call, name = leak.call, leak.call.name
+    if leak.cause is Cause.DOCUMENTS and name in _INDEXING | {"index_add", "scatter_add"}:
+        return _OFFSETS
     if leak.cause in _BY_CAUSE:
         return _BY_CAUSE[leak.cause]
     if leak.cause is Cause.NAN:

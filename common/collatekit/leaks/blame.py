@@ -12,6 +12,7 @@ from .matching import SAME, gaps
 from .reductions import Twins
 
 NEGLIGIBLE = 1e-5  # a relative change, as from an epsilon in a masked softmax
+_FLOAT32_ROUNDING = 1e-6
 
 
 class Cause(Enum):
@@ -20,6 +21,7 @@ class Cause(Enum):
     DOCUMENTS = auto()  # the same, among packed samples
     STATISTICS = auto()  # padding enters a BatchNorm's
     COULD_WIN = auto()  # padding enters a max, and only happens to lose
+    LOOP = auto()  # a loop carries a state on through the padded steps
     NAN = auto()
     PADDED_COUNT = auto()  # a sum over real positions is divided by the number of all
     ROWS_MIXED_UP = auto()  # predictions meet other samples' targets
@@ -35,6 +37,7 @@ class Leak:
     size: float | None = None  # relative
     reference: int = 0  # which of them it changes
     wrong_pad_id: tuple[Call, int] | None = None  # the call that expects another, and the real one
+    moved_by: Call | None = None  # a flip or a roll before it, which moves the padding
 
     @property
     def is_fault(self) -> bool:
@@ -47,14 +50,25 @@ def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -
     `references` are in the order of their samples' sizes, with the largest last.
     """
     leaks = _Examination(references, mixed, tolerance).leaks()
-    sizes = [leak.size for leak in leaks if leak.is_fault and leak.size is not None]
-    if tolerance < NEGLIGIBLE and any(size <= NEGLIGIBLE for size in sizes):
+    if tolerance < NEGLIGIBLE and any(_is_negligible(leak, references) for leak in leaks):
         leaks = _Examination(references, mixed, NEGLIGIBLE).leaks()  # to see what lies behind it
+    leaks = [leak for leak in leaks if not _is_negligible(leak, references)]
+
     first: dict[tuple[bool, bool, bool], Leak] = {}
-    for leak in sorted(leaks, key=lambda leak: leak.call.index):
-        if leak.size is None or leak.size > NEGLIGIBLE:
-            first.setdefault((leak.in_loss, leak.is_fault, leak.cause is Cause.STATISTICS), leak)
-    return [_with_pad_id(leak, references, mixed) for leak in first.values()]
+    # A leak that changes these samples says more than one that could.
+    for leak in sorted(leaks, key=lambda leak: (leak.cause is Cause.COULD_WIN, leak.call.index)):
+        kind = leak.in_loss, leak.is_fault, leak.cause is Cause.STATISTICS
+        first.setdefault(kind, leak)
+    in_order = sorted(first.values(), key=lambda leak: leak.call.index)
+    return [_with_origin(leak, references, mixed) for leak in in_order]
+
+
+def _is_negligible(leak: Leak, references: list[Trace]) -> bool:
+    """Whether it is tiny, also where it arises. Untrained layers may damp a large one."""
+    if leak.size is None or leak.size > NEGLIGIBLE:
+        return False
+    own = references[leak.reference].twin_of(leak.call)
+    return leak.in_loss or own is None or (own.gap or 0) < 100 * NEGLIGIBLE
 
 
 class _Examination:
@@ -81,7 +95,9 @@ class _Examination:
         return Twins(call, self.references, self.mixed)
 
     def _differs(self, call: Call) -> bool:
-        return call.gap is not None and call.gap > self.tolerance
+        # The batch was collated in float32, and may hold each length as a share of the longest.
+        tolerance = self.tolerance if call.is_learned else max(self.tolerance, _FLOAT32_ROUNDING)
+        return call.gap is not None and call.gap > tolerance
 
     def _may_differ(self, call: Call) -> bool:
         return call.gap is None or self._differs(call)  # an argmax isn't compared, but may
@@ -125,12 +141,28 @@ class _Examination:
         if in_loss and is_reduction and twins.has_padding() and self._is_across_batch(twins):
             return Leak(batched, Cause.PADDING, True, sizing.change_in_reduction(twins))
 
+        if step := self._last_step_of_loop(call, reference):
+            size = sizing.change_in_output(call, reference, self.mixed)
+            return Leak(step, Cause.LOOP, in_loss, size)
+
         cause = Cause.MATES if is_clean_reduction else self._cause(twins)
         if in_loss and (cause is not Cause.PADDING or call.size == 1):
             if is_loss(call.name) and not self._foreign_inputs(twins).size:
                 return Leak(batched, Cause.ROWS_MIXED_UP, True)
             return Leak(batched, Cause.BY_DESIGN, True)
         return Leak(batched, cause, in_loss, sizing.change_in_output(call, reference, self.mixed))
+
+    def _last_step_of_loop(self, call: Call, reference: Trace) -> Call | None:
+        """The batch's last turn, if `call` takes a loop's final state and the loop ran on."""
+        twins = self._twins(call)
+        if call.turn > 0 or len(call.inputs) != len(twins.mixed.inputs):
+            return None
+        for own, batched in zip(call.inputs, twins.mixed.inputs, strict=True):
+            turns = {len(trace.at(own.site)) for trace in self.references}
+            is_last = own is reference.at(own.site)[-1] and batched.site == own.site
+            if own.is_learned and is_last and len(turns) > 1 and batched.turn > own.turn:
+                return batched
+        return None
 
     def _is_across_batch(self, twins: Twins) -> bool:
         return twins.mixed.size == 1 or all(map(self._differs, twins.own))
@@ -229,19 +261,28 @@ def _past_rotary_embedding(leak: Leak, mixed: Trace) -> Leak:
     return leak
 
 
-def _with_pad_id(leak: Leak, references: list[Trace], mixed: Trace) -> Leak:
-    """Look for a call before the leak that expects a pad id which the batch doesn't hold."""
+def _with_origin(leak: Leak, references: list[Trace], mixed: Trace) -> Leak:
+    """Look back from a leak for the nearest call that explains why padding gets there."""
     if leak.cause is not Cause.PADDING:
         return leak
-    for call in upstream([leak.call]):
-        ids = call.facts.get("ids")
-        if not ids or call.facts["pad_id"] in ids:
-            continue
+    for call in reversed(upstream([leak.call])):
         twins = Twins(call, references, mixed)
         if len(twins.own) < len(references):
             continue
-        for value, count in ids.items():
-            own = [twin.facts.get("ids", {}).get(value, 0) for twin in twins.own]
-            if count > twins.shares @ own + 0.5:
-                return replace(leak, wrong_pad_id=(call, value))
+        if (pad_id := _unexpected_pad_id(twins)) is not None:
+            return replace(leak, wrong_pad_id=(call, pad_id))
+        if call.name in ("flip", "roll") and not leak.in_loss and twins.has_padding():
+            return replace(leak, moved_by=call)
     return leak
+
+
+def _unexpected_pad_id(twins: Twins) -> int | None:
+    """The id that the batch is padded with, if the call expects another."""
+    counts = twins.mixed.facts.get("ids")
+    if not counts or twins.mixed.facts["pad_id"] in counts:
+        return None
+    for value, count in counts.items():
+        own = [call.facts.get("ids", {}).get(value, 0) for call in twins.own]
+        if count > twins.shares @ own + 0.5:
+            return int(value)
+    return None

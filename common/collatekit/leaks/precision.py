@@ -17,6 +17,8 @@ _WIDER: dict[Any, Any] = {
 }
 _WIDER_TYPES: dict[Any, Any] = {torch.FloatTensor: torch.DoubleTensor}
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16}
+_TRUNCATIONS = {Tensor.int, Tensor.long, Tensor.floor, Tensor.ceil, torch.floor, torch.ceil}
+_NEARLY_ZERO = 1e-3
 
 
 def tensors_among(values: Any) -> list[Tensor]:
@@ -43,8 +45,16 @@ class Float64(TorchFunctionMode):
         self._widen(tensors_among([args, *kwargs.values()]))
         if func in _CASTS:
             func = Tensor.double
+        elif func in _TRUNCATIONS and args and _is_wide(args[0]):
+            args = [_with_float32_rounding(args[0]), *args[1:]]
         args = [_wider(value) for value in args]
-        return func(*args, **{name: _wider(value) for name, value in kwargs.items()})
+        kwargs = {name: _wider(value) for name, value in kwargs.items()}
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if _writes_in_place(func, kwargs) or not any(map(_is_wide, args)):
+                raise
+        return _in_float32(func, args, kwargs)  # some kernels have no float64
 
     def restore(self) -> None:
         for x, data in self._originals:
@@ -64,13 +74,37 @@ def wake(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if not parameter.requires_grad or torch.nn.parameter.is_lazy(parameter):
             continue
-        if parameter.numel() and torch.linalg.vector_norm(parameter.data, math.inf) < 1e-3:
-            noise = torch.as_tensor(generator.random(parameter.shape))
+        if parameter.numel() and torch.linalg.vector_norm(parameter.data, math.inf) < _NEARLY_ZERO:
             if parameter.dim() > 1:
-                noise = (noise - 0.5) / math.sqrt(parameter[0].numel())
-            else:
-                noise = (1 + noise) / 10
-            parameter.data += noise.to(parameter.data)
+                bound = 0.5 / math.sqrt(parameter[0].numel())
+                noise = generator.uniform(-bound, bound, parameter.shape)
+            else:  # a gate, or a bias, which mustn't drown the values that it is added to
+                noise = generator.uniform(0.01, 0.02, parameter.shape)
+            parameter.data += torch.as_tensor(noise).to(parameter.data)
+
+
+def _is_wide(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float64
+
+
+def _with_float32_rounding(x: Tensor) -> Tensor:
+    """A length that was stored as 29 / 48 in float32 must come back as 29, and not as 28.999."""
+    is_small = x.abs() < 2**24  # float32 holds each whole number up to there
+    return torch.where(is_small, x.float().double(), x)
+
+
+def _writes_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    return getattr(func, "__name__", "").endswith("_") or "out" in kwargs
+
+
+def _in_float32(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def narrow(value: Any) -> Any:
+        return value.float() if _is_wide(value) else value
+
+    result = func(*map(narrow, args), **{name: narrow(value) for name, value in kwargs.items()})
+    if isinstance(result, Tensor) and result.dtype == torch.float32:
+        return result.double()
+    return result
 
 
 def _wider(value: Any) -> Any:

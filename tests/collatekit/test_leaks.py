@@ -1,0 +1,181 @@
+"""Small models with one operation each, as published models use it, and the call that is blamed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from collatekit.leaks import Recorder, describe, find_leaks
+from collatekit.leaks.blame import Cause
+from collatekit.leaks.precision import wake
+
+SHORT, LONG = torch.arange(1, 6), torch.arange(7, 20)
+
+
+class Model(nn.Module):
+    """Token ids to [B, 3]. `middle` takes the model, [B, L, 8] and the mask, and gives [B, 8]."""
+
+    def __init__(self, middle, **layers):
+        super().__init__()
+        self.middle = middle
+        self.embedding, self.head = nn.Embedding(20, 8), nn.Linear(8, 3)
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, ids, *rest):
+        return self.head(self.middle(self, self.embedding(ids), ids != 0, *rest))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def padded(samples):
+    return (pad_sequence(samples, batch_first=True),)
+
+
+def leaks_of(model, loss=None, collate=padded, short=SHORT, long=LONG):
+    traces = []
+    for samples, share in ([short, short], 0.5), ([long, long], 0.5), ([short, long], 1):
+        batch = collate(samples)
+        recorder = Recorder(traces, is_mixed=share == 1)
+        with recorder.recording():
+            output = model(*batch)
+            result = loss(output, *batch) if loss else output.square().mean()
+            traces.append(recorder.finish(result, len(samples), share))
+    return find_leaks(traces[:2], traces[2])
+
+
+def advice(leak):
+    return " ".join(describe(leak))
+
+
+def change_beside_the_long_sample(model):
+    with torch.no_grad():
+        alone, batched = model(SHORT[None])[0], model(*padded([SHORT, LONG]))[0]
+    return float((batched - alone).abs().max() / alone.abs().max())
+
+
+def masked_mean(x, mask):
+    return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def plain_mean(model, x, mask):
+    return x.mean(1)
+
+
+def test_a_right_model_has_no_leak():
+    assert leaks_of(Model(lambda model, x, mask: masked_mean(x, mask))) == []
+
+
+def test_the_size_is_that_of_the_sample_alone():
+    model = Model(plain_mean)
+    (leak,) = leaks_of(model)
+    assert leak.call.name == "mean"
+    assert leak.size == pytest.approx(change_beside_the_long_sample(model), rel=1e-4)
+
+
+def test_waking_a_zero_bias_keeps_the_size_of_a_leak():
+    model = Model(plain_mean)
+    nn.init.zeros_(model.head.bias)
+    expected = change_beside_the_long_sample(model)
+    wake(model.parameters())
+    assert leaks_of(model)[0].size == pytest.approx(expected, rel=0.1)
+
+
+def test_a_leak_that_later_layers_damp_is_still_found():
+    model = Model(lambda model, x, mask: masked_mean(x, mask) + 1e-6 * x.mean(1))
+    assert [leak.call.name for leak in leaks_of(model)] == ["mean"]
+
+
+def test_a_max_that_padding_wins_is_named_before_one_that_it_could_win():
+    def two_maxima(model, x, mask):
+        losing = x.masked_fill(~mask[..., None], float(x[mask].detach().min()) + 1e-3).amax(1)
+        return losing + x.masked_fill(~mask[..., None], 9).amax(1)
+
+    (leak,) = leaks_of(Model(two_maxima))
+    assert leak.cause is Cause.PADDING
+    assert "9).amax(1)" in advice(leak)
+
+
+@pytest.mark.parametrize("length", range(5, 12))
+def test_lengths_may_be_shares_of_the_longest(length):
+    def with_shares(samples):
+        lengths = torch.tensor([len(sample) for sample in samples])
+        return *padded(samples), lengths / lengths.max()
+
+    def pool(model, x, _, shares):
+        lengths = (shares * x.shape[1]).int()
+        return masked_mean(x, torch.arange(x.shape[1]) < lengths[:, None])
+
+    assert leaks_of(Model(pool), collate=with_shares, short=LONG[:length]) == []
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_loop_that_runs_through_the_padding(stops):
+    def step_by_step(model, x, mask):
+        state = None
+        for t in range(x.shape[1]):
+            new = model.cell(x[:, t], state)
+            state = torch.where(mask[:, t, None], new, state) if stops and t else new
+        return state
+
+    leaks = leaks_of(Model(step_by_step, cell=nn.GRUCell(8, 8)))
+    expected = [] if stops else [(Cause.LOOP, "cell")]
+    assert [(leak.cause, leak.call.place.module) for leak in leaks] == expected
+
+
+def test_a_flip_that_puts_the_padding_first_is_named():
+    def backwards(model, x, mask):
+        flipped = x.flip(1)
+        return masked_mean(model.rnn(flipped)[0].flip(1), mask)
+
+    (leak,) = leaks_of(Model(backwards, rnn=nn.GRU(8, 8, batch_first=True)))
+    assert leak.call.name == "gru"
+    assert "flipped = x.flip(1)" in advice(leak)
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_kernel_without_float64_runs_in_float32(leaks):
+    def experts(model, x, mask):
+        rows, weights = x.flatten(0, 1), model.expert.weight[None]
+        offsets = torch.tensor([len(rows)], dtype=torch.int32)
+        x = torch._grouped_mm(rows, weights.mT, offsets).view_as(x).detach() + x
+        return x.mean(1) if leaks else masked_mean(x, mask)
+
+    found = leaks_of(Model(experts, expert=nn.Linear(8, 8)))
+    assert [leak.call.name for leak in found] == (["mean"] if leaks else [])
+
+
+def test_an_embedding_bag_is_advised_a_padding_idx():
+    (leak,) = leaks_of(nn.EmbeddingBag(20, 8))
+    assert "padding_idx" in advice(leak)
+    assert leaks_of(nn.EmbeddingBag(20, 8, padding_idx=0)) == []
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+def test_the_edges_of_batched_graphs_need_offsets(shifts):
+    def graphs(samples):
+        starts = [0, len(samples[0]) if shifts else 0]
+        edges = [torch.arange(len(s)).flip(0) + at for s, at in zip(samples, starts, strict=True)]
+        return torch.cat(samples), torch.cat(edges)
+
+    leaks = leaks_of(Model(lambda model, x, _, edges: x * x[edges]), collate=graphs)
+    assert ["rows that come before it" in advice(leak) for leak in leaks] == [True] * (not shifts)
+
+
+def test_padded_labels_are_blamed_on_the_loss_and_not_on_an_earlier_test_for_them():
+    def next_token(model, x, _, labels):
+        return x + model.embedding(labels.masked_fill(labels == -100, 0))
+
+    def loss(logits, ids, labels):
+        return F.cross_entropy(logits.mT, labels)
+
+    def with_labels(samples):
+        return *padded(samples), *padded([1 + sample % 2 for sample in samples])
+
+    (leak,) = leaks_of(Model(next_token), loss, with_labels)
+    assert leak.in_loss
+    assert "padded with 0, and ignore_index is -100" in advice(leak)
