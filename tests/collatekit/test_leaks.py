@@ -141,8 +141,8 @@ def test_a_flip_that_puts_the_padding_first_is_named():
 def test_a_kernel_without_float64_runs_in_float32(leaks):
     def experts(model, x, mask):
         rows, weights = x.flatten(0, 1), model.expert.weight[None]
-        offsets = torch.tensor([len(rows)], dtype=torch.int32)
-        x = torch._grouped_mm(rows, weights.mT, offsets).view_as(x).detach() + x
+        offsets = torch.histc(rows[:, 0].detach(), bins=1).int()  # which counts the whole batch
+        x = torch._grouped_mm(rows, weights.mT, offsets).view_as(x)
         return x.mean(1) if leaks else masked_mean(x, mask)
 
     found = leaks_of(Model(experts, expert=nn.Linear(8, 8)))
@@ -179,3 +179,51 @@ def test_padded_labels_are_blamed_on_the_loss_and_not_on_an_earlier_test_for_the
     (leak,) = leaks_of(Model(next_token), loss, with_labels)
     assert leak.in_loss
     assert "padded with 0, and ignore_index is -100" in advice(leak)
+
+
+def test_a_write_through_a_view_is_followed():
+    def row_by_row(model, x, mask):
+        pooled = torch.zeros(len(x), 8)
+        for row, sample in enumerate(x):
+            pooled[row][:] = sample.mean(0)
+        return pooled
+
+    assert [leak.call.name for leak in leaks_of(Model(row_by_row))] == ["mean"]
+
+
+def test_a_mate_with_the_same_result_does_not_hide_a_leak():
+    def centred(model, x, mask):  # which is zero for every sample alone
+        return masked_mean(F.instance_norm(x.mT).mT, mask)
+
+    model = Model(centred)
+    (leak,) = leaks_of(model)
+    assert leak.call.name == "instance_norm"
+    assert leak.size == pytest.approx(change_beside_the_long_sample(model), rel=1e-4)
+
+
+def test_distances_between_the_samples_are_by_design():
+    model = Model(lambda model, x, mask: masked_mean(x, mask))
+    (leak,) = leaks_of(model, lambda output, ids: torch.cdist(output, output).mean())
+    assert leak.cause is Cause.BY_DESIGN
+
+
+@pytest.mark.parametrize("is_inverted", [False, True])
+def test_an_inverted_attention_mask(is_inverted):
+    def encode(model, x, mask):
+        return masked_mean(model.layer(x, src_key_padding_mask=mask == is_inverted), mask)
+
+    leaks = leaks_of(Model(encode, layer=nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)))
+    assert [leak.cause for leak in leaks] == [Cause.INVERTED_MASK] * is_inverted
+
+
+def test_a_loss_over_the_positions_is_advised_to_mask_its_logits():
+    def start_of_answer(logits, ids):
+        return F.cross_entropy(logits[..., 0], torch.tensor([1, 1]))
+
+    (leak,) = leaks_of(Model(lambda model, x, mask: x), start_of_answer)
+    assert (leak.cause, leak.in_loss) == (Cause.PADDED_CLASSES, True)
+
+
+def test_a_mean_inside_the_model_is_not_taken_for_a_loss():
+    (leak,) = leaks_of(Model(lambda model, x, mask: masked_mean(x - x.mean(), mask)))
+    assert (leak.call.name, leak.in_loss) == ("mean", False)

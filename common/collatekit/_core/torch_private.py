@@ -78,6 +78,11 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `view` is a view of, if it is one."""
+    return view._base
+
+
 def is_masked(module: torch.nn.Module) -> bool:
     """Whether `masked` made it. Asking `masking` would load it."""
     return "_wrapped" in vars(module)

@@ -2,7 +2,7 @@
 
 from .blame import Cause, Leak
 from .calls import Call
-from .facts import DIVISIONS, MAXIMA, is_loss
+from .facts import ATTENTIONS, DIVISIONS, MAXIMA, is_loss
 from .randomness import RECURRENT
 
 _BY_CAUSE = {
@@ -12,6 +12,11 @@ _BY_CAUSE = {
     "samples. Fill it with torch.finfo(x.dtype).min first.",
     Cause.LOOP: "This loop runs on through the padded steps. Keep a sample's state once it has "
     "ended, as in state = torch.where(mask[:, t, None], new_state, state).",
+    Cause.INVERTED_MASK: "This attention's mask is inverted: it hides the real keys. A "
+    "key_padding_mask is True on the padding, but the attn_mask of scaled_dot_product_attention is "
+    "True on the real keys.",
+    Cause.PADDED_CLASSES: "This loss chooses among the positions, and the padded ones take a "
+    "share. Fill their logits with torch.finfo(logits.dtype).min first.",
     Cause.PADDED_COUNT: "This divides by a count that includes the padding. Divide by the number "
     "of real targets, mask.sum().",
     Cause.DOCUMENTS: "Packed samples see each other here. Keep them apart at the document "
@@ -31,6 +36,7 @@ _MEAN = (
 _SUM = "This adds up the padding too, which isn't zero here. Multiply by the mask first."
 _COUNT = "This divides by the padded length. Divide by each sample's own length."
 _MAX = "The padding can win this max. Fill it with torch.finfo(x.dtype).min first."
+_MIN = "The padding can win this min. Fill it with torch.finfo(x.dtype).max first."
 _CONVOLUTION = (
     "This convolution reads the padding next to a sample's edge, which isn't zero. Multiply its "
     "input by the mask. Do so before every convolution, since each one writes into the padding."
@@ -94,17 +100,22 @@ _MATES = (
     "reshape before it should be a transpose, and that any sort is undone."
 )
 _RESIZE = "This works from the padded size or edge. Crop each sample to its own size first."
-_GENERAL = "Its result depends on the padded positions or their number. Use the real ones alone."
+_GENERAL = (
+    "Its result depends on the padded positions or their number. Use the real ones alone, and "
+    "check that no view or reshape before it should be a transpose."
+)
 
-_ATTENTIONS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
 _BY_NAME = {
     **dict.fromkeys(DIVISIONS, _COUNT),
     **dict.fromkeys(MAXIMA | {"topk", "sort"}, _MAX),
-    **dict.fromkeys(_ATTENTIONS, _ATTENTION),
+    **dict.fromkeys(["min", "amin"], _MIN),
+    **dict.fromkeys(ATTENTIONS, _ATTENTION),
     **dict.fromkeys(_SOFTMAXES, _SOFTMAX),
     **dict.fromkeys(["mean", "var", "std", "var_mean", "std_mean"], _MEAN),
-    **dict.fromkeys(["sum", "cumsum", "matmul", "bmm", "einsum"], _SUM),
+    **dict.fromkeys(
+        ["sum", "cumsum", "matmul", "bmm", "einsum", "norm", "linalg_vector_norm"], _SUM
+    ),
     **dict.fromkeys(_INDEXING, _LAST_STEP),
     **dict.fromkeys(["add", "iadd", "radd", "embedding", "cat"], _POSITIONS),
     **dict.fromkeys(["interpolate", "pad", "stft", "roll"], _RESIZE),
@@ -139,9 +150,9 @@ def _fix(leak: Leak) -> str:
     if leak.cause in _BY_CAUSE:
         return _BY_CAUSE[leak.cause]
     if leak.cause is Cause.NAN:
-        return _ALL_MASKED if name in _ATTENTIONS | _SOFTMAXES else _NAN
+        return _ALL_MASKED if name in ATTENTIONS | _SOFTMAXES else _NAN
     if leak.cause is Cause.MATES:
-        return _BATCH_FIRST if name in RECURRENT | _ATTENTIONS else _MATES
+        return _BATCH_FIRST if name in RECURRENT | ATTENTIONS else _MATES
     if name in ("cross_entropy", "nll_loss"):
         return _TARGETS
     if name == "ctc_loss":
@@ -150,9 +161,11 @@ def _fix(leak: Leak) -> str:
         return _MASKED_LOSS
     if name in RECURRENT:
         return _on_rnn(call)
+    if name.endswith("_cell"):
+        return _BY_CAUSE[Cause.LOOP]
     if name.startswith("conv"):
         return _CONVOLUTION
-    if name.endswith("_norm"):
+    if name.endswith("_norm") and not name.startswith("linalg"):
         return _NORM
     if "avg_pool" in name:
         return _MEAN

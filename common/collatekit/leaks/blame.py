@@ -23,6 +23,8 @@ class Cause(Enum):
     COULD_WIN = auto()  # padding enters a max, and only happens to lose
     LOOP = auto()  # a loop carries a state on through the padded steps
     NAN = auto()
+    INVERTED_MASK = auto()  # an attention masks every key, even without padding
+    PADDED_CLASSES = auto()  # a loss chooses among the positions, as for an answer's start
     PADDED_COUNT = auto()  # a sum over real positions is divided by the number of all
     ROWS_MIXED_UP = auto()  # predictions meet other samples' targets
     BY_DESIGN = auto()  # a loss compares the samples. That is no leak.
@@ -49,6 +51,9 @@ def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -
 
     `references` are in the order of their samples' sizes, with the largest last.
     """
+    if mixed.has_float32:
+        tolerance = max(tolerance, _FLOAT32_ROUNDING)
+    _notice_what_a_mate_hides(references, mixed, tolerance)
     leaks = _Examination(references, mixed, tolerance).leaks()
     if tolerance < NEGLIGIBLE and any(_is_negligible(leak, references) for leak in leaks):
         leaks = _Examination(references, mixed, NEGLIGIBLE).leaks()  # to see what lies behind it
@@ -61,6 +66,20 @@ def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -
         first.setdefault(kind, leak)
     in_order = sorted(first.values(), key=lambda leak: leak.call.index)
     return [_with_origin(leak, references, mixed) for leak in in_order]
+
+
+def _notice_what_a_mate_hides(references: list[Trace], mixed: Trace, tolerance: float) -> None:
+    """Where all samples get one result, a mate's row holds it too. So look for other values."""
+    in_model = set(upstream(references[0].model_outputs))
+    for call in references[0].calls:
+        # A loss may compare the samples, so there it only passes a difference on.
+        if call not in in_model and all((source.gap or 0) <= tolerance for source in call.inputs):
+            continue
+        if not call.is_learned or call.gap is None or len(mixed.at(call.site)) != 1:
+            continue
+        twins = Twins(call, references, mixed)
+        if len(twins.own) == len(references) and twins.are_alike(tolerance):
+            call.gap = max(call.gap, twins.gap_of_new_values())
 
 
 def _is_negligible(leak: Leak, references: list[Trace]) -> bool:
@@ -82,10 +101,17 @@ class _Examination:
             for leak in self._wrong_calls(reference, spoilt):
                 found.append(replace(leak, reference=number))
         used = [call for call in upstream(self.references[-1].outputs) if self.mixed.at(call.site)]
-        checks = [self._padded_statistics, self._padded_count, self._padding_that_could_win]
         if any(leak.is_fault and not leak.in_loss for leak in found):
-            checks.append(self._padded_targets)
-        found += [leak for check in checks for call in used if (leak := check(call))]
+            in_model = set(upstream(self.references[-1].model_outputs))
+            in_loss = [call for call in used if call not in in_model]
+            found += filter(None, map(self._padded_targets, in_loss))
+        for check in (
+            self._inverted_mask,
+            self._padded_statistics,
+            self._padded_count,
+            self._padding_that_could_win,
+        ):
+            found += filter(None, map(check, used))
         has_new_nan = not any(reference.has_nan_gradient for reference in self.references)
         if self.mixed.has_nan_gradient and has_new_nan and not found:
             found.append(Leak(_origin_of_nan(self.mixed.outputs), Cause.NAN, size=np.inf))
@@ -139,18 +165,21 @@ class _Examination:
         if in_loss and (is_clean_reduction or not call.is_learned):  # or a count of the targets
             return None
         if in_loss and is_reduction and twins.has_padding() and self._is_across_batch(twins):
-            return Leak(batched, Cause.PADDING, True, sizing.change_in_reduction(twins))
+            return Leak(batched, _cause_in_loss(twins), True, sizing.change_in_reduction(twins))
 
         if step := self._last_step_of_loop(call, reference):
-            size = sizing.change_in_output(call, reference, self.mixed)
-            return Leak(step, Cause.LOOP, in_loss, size)
+            return Leak(step, Cause.LOOP, in_loss, self._size(call, reference))
 
         cause = Cause.MATES if is_clean_reduction else self._cause(twins)
         if in_loss and (cause is not Cause.PADDING or call.size == 1):
             if is_loss(call.name) and not self._foreign_inputs(twins).size:
                 return Leak(batched, Cause.ROWS_MIXED_UP, True)
             return Leak(batched, Cause.BY_DESIGN, True)
-        return Leak(batched, cause, in_loss, sizing.change_in_output(call, reference, self.mixed))
+        return Leak(batched, cause, in_loss, self._size(call, reference))
+
+    def _size(self, call: Call, reference: Trace) -> float:
+        mates = [trace for trace in self.references if trace is not reference]
+        return sizing.change_in_output(call, reference, mates, self.mixed)
 
     def _last_step_of_loop(self, call: Call, reference: Trace) -> Call | None:
         """The batch's last turn, if `call` takes a loop's final state and the loop ran on."""
@@ -185,6 +214,14 @@ class _Examination:
         own = np.sort(np.concatenate([call.facts["input"] for call in twins.own]))
         batched = twins.mixed.facts["input"]
         return batched[gaps(batched, own) > self.tolerance]
+
+    def _inverted_mask(self, call: Call) -> Leak | None:
+        if not call.facts.get("masks_every_key"):
+            return None
+        twins = self._twins(call)
+        if twins.mixed.facts["masks_every_key"]:  # on purpose, as when a condition is dropped
+            return None
+        return Leak(twins.mixed, Cause.INVERTED_MASK)
 
     def _padded_statistics(self, call: Call) -> Leak | None:
         if "moments" in call.facts and (twins := self._twins(call)).has_padding():
@@ -235,8 +272,13 @@ class _Examination:
             return None
         real, everything = twins.shares @ counts[1:], reductions.input_size(twins.mixed)
         if counts[0] > (real + everything) / 2:  # with room for gradients that happen to be zero
-            return Leak(twins.mixed, Cause.PADDING, in_loss=True)
+            return Leak(twins.mixed, _cause_in_loss(twins), in_loss=True)
         return None
+
+
+def _cause_in_loss(twins: Twins) -> Cause:
+    classes = {call.facts.get("classes") for call in twins.own}
+    return Cause.PADDED_CLASSES if len(classes) > 1 else Cause.PADDING
 
 
 def _origin_of_nan(starts: list[Call]) -> Call:

@@ -44,6 +44,7 @@ class Trace:
     statistics: dict[str, Any] = field(default_factory=dict)  # of BatchNorm, by site
     weights: dict[str, float] = field(default_factory=dict)  # a checksum of those of each site
     has_nan_gradient: bool = False
+    has_float32: bool = False  # for a kernel that has no float64
     _by_site: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, call: Call) -> None:

@@ -12,6 +12,7 @@ from .randomness import RECURRENT
 MAXIMA = {"max", "amax", "max_pool1d", "max_pool2d", "max_pool3d"}
 MAXIMA |= {"adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"}
 DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
+ATTENTIONS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _ID_TESTS = {"eq", "ne", "gt"}
 _MOST_KEPT = 2**22  # values
 
@@ -40,6 +41,8 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         facts["input"] = np.unique(as_array(args[0]))  # type: ignore[arg-type]
     if is_loss(name):
         facts["reduction"] = kwargs.get("reduction")
+    if name in ATTENTIONS:
+        facts["masks_every_key"] = _masks_every_key(name, args, kwargs)
     if name in RECURRENT and not isinstance(args[-3], float):  # else it is packed
         facts["bidirectional"], facts["batch_first"] = args[-2:]
     if name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
@@ -48,11 +51,25 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         weight = kwargs.get("weight")
         facts["weight"] = float(len(counted) if weight is None else weight[counted].sum())
         facts["ids"], facts["pad_id"] = _counts(targets), ignored
+        facts["classes"] = args[0].shape[min(1, args[0].dim() - 1)]
     elif name == "embedding" and kwargs.get("padding_idx") is not None:
         facts["ids"], facts["pad_id"] = _counts(args[0]), kwargs["padding_idx"]
     elif name in _ID_TESTS and args[0].dtype == torch.int64 and type(args[-1]) is int:
         facts["ids"], facts["pad_id"] = _counts(args[0]), args[-1]
     return facts
+
+
+def _masks_every_key(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_multi_head = name == "multi_head_attention_forward"
+    if is_multi_head:
+        mask = kwargs.get("key_padding_mask")
+    else:
+        mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+    if mask is None:
+        return False
+    if mask.is_floating_point():
+        return bool(mask.isneginf().all())
+    return bool(mask.all() if is_multi_head else not mask.any())
 
 
 def _number(value: Any) -> float | None:

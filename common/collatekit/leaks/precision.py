@@ -36,6 +36,7 @@ class Float64(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.is_on = True
+        self.has_fallen_back = False
         self._originals: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,7 +55,9 @@ class Float64(TorchFunctionMode):
         except RuntimeError:
             if _writes_in_place(func, kwargs) or not any(map(_is_wide, args)):
                 raise
-        return _in_float32(func, args, kwargs)  # some kernels have no float64
+        result = _in_float32(func, args, kwargs)  # some kernels have no float64
+        self.has_fallen_back = True
+        return result
 
     def restore(self) -> None:
         for x, data in self._originals:

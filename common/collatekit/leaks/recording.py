@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._core.nested import data_of
-from .._core.torch_private import is_masked
+from .._core.torch_private import base_of, is_masked
 from . import batch_norm
 from .calls import Call, Trace
 from .facts import as_array, facts_of, is_loss
@@ -28,6 +28,8 @@ from .randomness import NoChance
 # These make no new values, so their result counts as their input.
 _VIEWS = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"}
 _VIEWS |= {"transpose", "permute", "t", "get", "detach", "to", "type_as", "float", "dropout"}
+# A sample may be in any of their results, as in `for sample in batch`.
+_SPLITS = {"unbind", "split", "split_with_sizes", "tensor_split", "chunk"}
 _LARGEST_OUTPUT = 2**22  # values of a model's output that are kept, to give the size of a leak
 
 
@@ -84,6 +86,7 @@ class Recorder(TorchFunctionMode):
         """
         trace, tensors = self.trace, data_of(outputs)
         trace.samples, trace.share = samples, share
+        trace.has_float32 = self._float64.has_fallen_back
         with self.paused():
             for x in tensors:
                 if call := self._makers.get(x):
@@ -119,6 +122,8 @@ class Recorder(TorchFunctionMode):
             return result
 
         calls = self._record(name, inputs, results, facts_of(name, args, kwargs))
+        if inputs and results[0] is inputs[0]:
+            self._record_write_through(name, results[0])
         if calls[0].size == 1 or is_loss(name):
             self._count_gradients(calls[0], inputs)
         if name in batch_norm.REDUCTIONS and self._is_in_own_batch_norm():
@@ -134,7 +139,7 @@ class Recorder(TorchFunctionMode):
         is_learned = bool(weights) or any(maker.is_learned for maker in makers)
         calls = []
         for position, x in enumerate(results):
-            site, place = self._site(name, position)
+            site, place = self._site(name, 0 if name in _SPLITS else position)
             call = Call(name, site, 0, place, makers, _shape_of(x), is_learned)
             call.facts = facts | {"result": position}
             self._keep(call, x)
@@ -143,6 +148,12 @@ class Recorder(TorchFunctionMode):
             self.trace.weights[calls[0].site] = float(weights[0].detach().abs().sum())
         self._parameters.update(weights)
         return calls
+
+    def _record_write_through(self, name: str, view: Tensor) -> None:
+        """A write to a view, as in out[i][:length] = x, also changes the tensor behind it."""
+        base = base_of(view)
+        if base is not None and base in self._makers:
+            self._record(f"{name} through a view", [base, view], [base], {})
 
     def _first_sight(self, x: Tensor) -> Call | None:
         """A call that stands for a tensor from elsewhere, such as the batch."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .calls import Call, Trace
+from .matching import as_reals, gaps
 
 TOLERANCE = 1e-7
 
@@ -30,6 +31,23 @@ class Twins:
         """Those of `own` whose sample needs no padding in any input of the call."""
         per_sample = _sizes(self.mixed) / self._mixed_samples
         return [call for trace, call in self._runs if _sizes(call) / trace.samples == per_sample]
+
+    def are_alike(self, tolerance: float) -> bool:
+        """Whether every sample gets the same small result, which has no room for padding."""
+        first, last = self.own[0].value, self.own[-1].value
+        if first is None or last is None or first.shape != last.shape or first.size == 0:
+            return False
+        if np.allclose(first, first.flat[0]):  # as when it compares copies of a sample
+            return False
+        has_room = self.mixed.size > self.shares.sum() * first.size + 0.5
+        return len(self.own) > 1 and not has_room and _relative_error(first, last) <= tolerance
+
+    def gap_of_new_values(self) -> float:
+        """How far the batch's values are from those of the first sample."""
+        batched, own = self.mixed.value, self.own[0].value
+        if batched is None or own is None:
+            return 0.0
+        return float(gaps(as_reals(batched), np.sort(as_reals(own))).max())
 
     def add_up(self, fact: str) -> bool:
         values = [call.facts.get(fact) for call in (self.mixed, *self.own)]

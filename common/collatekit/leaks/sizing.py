@@ -1,6 +1,5 @@
 """How large a leak is. That needs the layout, so the likely ones are tried."""
 
-from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -8,24 +7,28 @@ import numpy as np
 from .calls import Call, Trace, upstream
 from .reductions import Twins
 
+_UNCHANGED = 1e-7  # relative
+_MASK_VALUE = 1e30  # and anything larger
 
-def change_in_output(root: Call, reference: Trace, mixed: Trace) -> float:
+
+def change_in_output(root: Call, reference: Trace, mates: list[Trace], mixed: Trace) -> float:
     """Relative to its size, in the last model output that `root` reaches, or else in `root`."""
-    reached, size = {root}, None
+    reached = {root}
     for call in upstream(reference.outputs):
-        if call is not root and reached.isdisjoint(call.inputs):
-            continue
-        reached.add(call)
-        own, twin = reference.model_outputs.get(call), mixed.twin_of(call)
-        batched = mixed.model_outputs.get(twin) if twin else None
-        if call is root and own is None and twin:
-            own, batched = call.value, twin.value
-        if own is not None and batched is not None and call.gap is not None:
-            change = _change(own, batched, reference.samples, mixed.samples)
-            is_same_output = size is not None and call.turn > 0  # in a later step of a loop
-            change = call.gap if change is None else change
-            size = max(size or 0, change) if is_same_output or call in reference.outputs else change
-    return (root.gap or 0.0) if size is None else size
+        if not reached.isdisjoint(call.inputs):
+            reached.add(call)
+    kept = [
+        call
+        for call, values in reference.model_outputs.items()
+        if call in reached and values is not None and call.gap is not None
+    ]
+    last = max(kept, key=lambda call: call.index, default=root)
+    # A loop gives it once in each step, and a model may return several results.
+    outputs = {
+        last,
+        *(call for call in kept if call.site == last.site or call in reference.outputs),
+    }
+    return max(_change_in(call, reference, mates, mixed) for call in outputs)
 
 
 def change_in_reduction(twins: Twins) -> float:
@@ -51,34 +54,59 @@ def change_in_statistics(twins: Twins) -> float:
     return float(shifts.max() / (deviation.max() or 1))
 
 
-def _change(own: np.ndarray, batched: np.ndarray, copies: int, samples: int) -> float | None:
-    """For the copy of the sample that moves most, in the layout that fits best."""
-    if own.ndim == batched.ndim - 1:  # squeeze() took a batch dim of 1
-        own = own[None]
-    if own.ndim != batched.ndim or own.size == 0:
+def _change_in(call: Call, reference: Trace, mates: list[Trace], mixed: Trace) -> float:
+    """In the layout that fits best. Where none fits, the distance to the nearest values."""
+    own, batched = _values_of(call, reference), _values_of(call, mixed)
+    if own is None or batched is None or own.size == 0:
+        return call.gap or 0.0
+    twins = Twins(call, [reference, *mates], mixed)
+    sizes = [twin.size for twin in twins.own]
+    is_packed = len(set(sizes)) > 1 and batched.size < twins.shares @ sizes + 0.5
+    changes = []
+    for layout in product(range(batched.ndim), (False, True)):
+        copies = _rows(call, reference, batched.ndim, *layout)
+        rows = _rows(call, mixed, batched.ndim, *layout)
+        if not copies:
+            continue
+        # A mate's row may be nearer to the sample's own result than its row is.
+        theirs = [row for mate in mates for row in _rows(call, mate, batched.ndim, *layout)[:1]]
+        others = [row for row in rows if all(_change(its, row) > _UNCHANGED for its in theirs)]
+        places = others or rows
+        if is_packed or not rows:  # then the sample is at one end of the whole
+            places = [batched]
+        changes.append(max(min(_change(copy, row) for row in places) for copy in copies))
+    best = min(changes, default=np.inf)
+    return (call.gap or 0.0) if best == np.inf and np.isfinite(batched).all() else best
+
+
+def _values_of(call: Call, trace: Trace) -> np.ndarray | None:
+    twin = trace.twin_of(call)
+    if twin is None:
         return None
-    best = None
-    for dim in range(own.ndim):
-        for ours, theirs in zip(_rows(own, dim, copies), _rows(batched, dim, samples), strict=True):
-            if own.shape[dim] % copies == 0:
-                change = max(_nearest(row, [*theirs, batched]) for row in ours)
-                best = change if best is None else min(best, change)
-    return None if best == np.inf and np.isfinite(batched).all() else best
+    output = trace.model_outputs.get(twin)
+    return twin.value if output is None else output
 
 
-def _rows(x: np.ndarray, dim: int, count: int) -> Iterator[list[np.ndarray]]:
-    """The samples along `dim`: one after the other, and then interleaved."""
-    yield np.array_split(x, count, dim)
-    yield [x.take(range(start, x.shape[dim], count), dim) for start in range(count)]
+def _rows(call: Call, trace: Trace, ndim: int, dim: int, interleaved: bool) -> list[np.ndarray]:
+    """Each sample's part of the result, if they lie along `dim`: one after another, or in turns."""
+    x, count = _values_of(call, trace), trace.samples
+    if x is not None and x.ndim == ndim - 1:  # squeeze() took a batch dim of 1
+        x = x[None]
+    if x is None or x.ndim != ndim or x.shape[dim] % count:
+        return []
+    if interleaved:
+        return [x.take(range(start, x.shape[dim], count), dim) for start in range(count)]
+    return np.split(x, count, dim)
 
 
-def _nearest(own: np.ndarray, rows: list[np.ndarray]) -> float:
-    changes = [np.inf]
-    for row, is_left in product(rows, (False, True)):
-        if all(size <= full for size, full in zip(own.shape, row.shape, strict=True)):
-            corner = tuple(slice(-size, None) if is_left else slice(size) for size in own.shape)
-            is_real = np.abs(own) < 1e30  # and no mask value
-            with np.errstate(invalid="ignore"):
-                gap = np.abs(row[corner] - own).max(where=is_real, initial=0)
-            changes.append(gap / (np.abs(own).max(where=is_real, initial=0) or 1))
-    return float(np.nanmin(changes))
+def _change(own: np.ndarray, row: np.ndarray) -> float:
+    """Against the start of `row` or its end, whichever is nearer: it may be padded on either."""
+    if own.ndim != row.ndim or any(np.greater(own.shape, row.shape)):
+        return np.inf
+    is_real = np.abs(own) < _MASK_VALUE
+    start = row[tuple(slice(size) for size in own.shape)]
+    end = row[tuple(slice(-size, None) for size in own.shape)]
+    with np.errstate(invalid="ignore"):
+        gaps = [np.abs(part - own).max(where=is_real, initial=0) for part in (start, end)]
+    scale = np.abs(own).max(where=is_real, initial=0) or 1
+    return float(np.nanmin([*gaps, np.inf]) / scale)
