@@ -227,3 +227,37 @@ def test_a_loss_over_the_positions_is_advised_to_mask_its_logits():
 def test_a_mean_inside_the_model_is_not_taken_for_a_loss():
     (leak,) = leaks_of(Model(lambda model, x, mask: masked_mean(x - x.mean(), mask)))
     assert (leak.call.name, leak.in_loss) == ("mean", False)
+
+
+def test_a_leak_in_the_last_of_many_positions_is_found():
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 3, padding=1))
+
+    def waves(samples):
+        return (pad_sequence(samples, batch_first=True)[:, None],)
+
+    def loss(output, batch):
+        return output[batch != 0].square().sum()
+
+    (leak,) = leaks_of(model, loss, waves, torch.rand(200_000) + 1, torch.rand(200_100) + 1)
+    assert (leak.call.name, leak.call.place.module) == ("conv1d", "1")
+
+
+def test_a_margin_that_depends_on_the_padded_length_is_named():
+    def strided(model, x, mask):
+        x = F.pad((x * mask[..., None]).mT, (x.shape[1] % 3, 3))
+        return model.convolution(x)[..., 0]
+
+    (leak,) = leaks_of(Model(strided, convolution=nn.Conv1d(8, 8, 3, stride=3)))
+    assert leak.moved_by.name == "pad"
+
+
+def test_a_first_token_that_is_predicted_from_left_padding():
+    def on_the_left(samples):
+        return (pad_sequence(samples, batch_first=True, padding_side="left"),)
+
+    def loss(logits, ids):
+        labels = (ids % 3).masked_fill(ids == 0, -100)
+        return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+
+    (leak,) = leaks_of(Model(lambda model, x, mask: x), loss, on_the_left)
+    assert "first token" in advice(leak)

@@ -75,10 +75,6 @@ _OFFSETS = (
     "These indices point into another sample of the batch. Add to each sample's indices the number "
     "of rows that come before it."
 )
-_MOVED = (
-    "Before this, {name} moves the padding in among the real positions, at {line}\n"
-    "Apply it to each sample's real positions alone."
-)
 _INDEXING = {"getitem", "select", "gather", "index_select"}
 _POSITIONS = (
     "The positions here count the padding, as happens with left padding. Pad on the right, or "
@@ -86,6 +82,9 @@ _POSITIONS = (
 )
 _TARGETS = (
     "The loss counts the padded labels. Pad them with -100, or set ignore_index to their pad value."
+)
+_FIRST_TOKEN = (
+    "With left padding, ignore each sample's first token too, since it is predicted from padding."
 )
 _MASKED_LOSS = (
     "The loss counts the padded targets. Keep a loss for each position, with reduction='none', and "
@@ -136,11 +135,18 @@ def describe(leak: Leak) -> list[str]:
     if place.users_line and place.users_line != place.line:
         lines.append(f"It is called from {place.users_line}")
     if leak.wrong_pad_id:
-        return [*lines, *_on_pad_id(call, *leak.wrong_pad_id)]
+        expecting, pad_id = leak.wrong_pad_id
+        lines += _on_pad_id(call, expecting, pad_id)
+        if expecting.name != "embedding":  # whose padding_idx gives zeros, but masks nothing
+            return lines
+    lines.append(_fix(leak))
     if leak.moved_by:
-        moved = _MOVED.format(name=leak.moved_by.name, line=leak.moved_by.place.line)
-        return [*lines, *moved.splitlines()]
-    return [*lines, _fix(leak)]
+        lines.append(
+            f"The cause may be an earlier {leak.moved_by.name}, which works from the padded size. "
+            "Apply it to each sample's real positions alone."
+        )
+        lines.append(f"It is at {leak.moved_by.place.line}")
+    return lines
 
 
 def _fix(leak: Leak) -> str:
@@ -154,7 +160,8 @@ def _fix(leak: Leak) -> str:
     if leak.cause is Cause.MATES:
         return _BATCH_FIRST if name in RECURRENT | ATTENTIONS else _MATES
     if name in ("cross_entropy", "nll_loss"):
-        return _TARGETS
+        ignores_some = call.facts.get("pad_id") in call.facts.get("ids", ())
+        return f"{_TARGETS} {_FIRST_TOKEN}" if ignores_some else _TARGETS
     if name == "ctc_loss":
         return "This loss reads the padding. Pass each sample's real input and target length."
     if is_loss(name) or (leak.in_loss and call.size == 1):

@@ -39,7 +39,7 @@ class Leak:
     size: float | None = None  # relative
     reference: int = 0  # which of them it changes
     wrong_pad_id: tuple[Call, int] | None = None  # the call that expects another, and the real one
-    moved_by: Call | None = None  # a flip or a roll before it, which moves the padding
+    moved_by: Call | None = None  # such as a flip before it, which puts the padding first
 
     @property
     def is_fault(self) -> bool:
@@ -313,9 +313,16 @@ def _with_origin(leak: Leak, references: list[Trace], mixed: Trace) -> Leak:
             continue
         if (pad_id := _unexpected_pad_id(twins)) is not None:
             return replace(leak, wrong_pad_id=(call, pad_id))
-        if call.name in ("flip", "roll") and not leak.in_loss and twins.has_padding():
+        if call is not leak.call and not leak.in_loss and _moves_positions(twins):
             return replace(leak, moved_by=call)
     return leak
+
+
+def _moves_positions(twins: Twins) -> bool:
+    """Whether the real positions end up in other places, or beside others, than without padding."""
+    if twins.mixed.name == "pad":
+        return any(own.facts["leading"] != twins.mixed.facts["leading"] for own in twins.own)
+    return twins.mixed.name in ("flip", "roll") and twins.has_padding()
 
 
 def _unexpected_pad_id(twins: Twins) -> int | None:

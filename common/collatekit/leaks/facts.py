@@ -41,6 +41,8 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         facts["input"] = np.unique(as_array(args[0]))  # type: ignore[arg-type]
     if is_loss(name):
         facts["reduction"] = kwargs.get("reduction")
+    if name == "pad":
+        facts["leading"] = [int(size) for size in (args[1:] or [kwargs["pad"]])[0][::2]]
     if name in ATTENTIONS:
         facts["masks_every_key"] = _masks_every_key(name, args, kwargs)
     if name in RECURRENT and not isinstance(args[-3], float):  # else it is packed

@@ -10,8 +10,21 @@ _MASK_VALUE = 1e4  # anything larger, such as -1e9, says nothing of a tensor's s
 
 
 def as_reals(array: np.ndarray) -> np.ndarray:
+    """Flat, with a complex number as its two parts."""
     flat = array.ravel()
     return np.concatenate([flat.real, flat.imag]) if array.dtype.kind == "c" else flat
+
+
+def sampled_positions(shape: tuple[int, ...]) -> np.ndarray:
+    """Flat indices into a large result. Half lie near an edge, where a convolution leaks."""
+    generator = np.random.default_rng(0)
+    indices = generator.integers(shape, size=(SAMPLE_SIZE, len(shape)))
+    near_edge = np.array_split(indices[: SAMPLE_SIZE // 2], len(shape))  # views, one for each dim
+    for dim, rows in enumerate(near_edge):
+        distances = generator.geometric(0.3, len(rows)) - 1
+        from_either_end = np.where(generator.random(len(rows)) < 0.5, distances, -1 - distances)
+        rows[:, dim] = from_either_end % shape[dim]
+    return np.ravel_multi_index(tuple(indices.T), shape)
 
 
 def gaps(wanted: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from .._core.torch_private import base_of, is_masked
 from . import batch_norm
 from .calls import Call, Trace
 from .facts import as_array, facts_of, is_loss
-from .matching import SAMPLE_SIZE, Search, as_reals
+from .matching import SAMPLE_SIZE, Search, as_reals, sampled_positions
 from .places import Place, locate
 from .precision import Float64, tensors_among
 from .randomness import NoChance
@@ -186,27 +187,12 @@ class Recorder(TorchFunctionMode):
         if values.dtype.kind not in "fc":
             return
         call.has_nan = bool(np.isnan(values).any())
-        positions: Any = slice(None)
         if self._is_mixed:
             self._search.look_in(call.site, values)
-        else:
-            flat = as_reals(values)
-            if len(flat) > SAMPLE_SIZE:
-                positions = np.random.default_rng(0).integers(len(flat), size=SAMPLE_SIZE)
-            drawn = flat[positions].astype(np.float64)
-            call.sample = drawn[np.isfinite(drawn)]
-
-        def note_use(gradient: Tensor | None) -> None:
-            sizes = None if gradient is None else as_array(gradient.abs())
-            if sizes is None or sizes.size != call.size or sizes.size == 0:
-                return
-            call.gradient = float(sizes.max())
-            if not self._is_mixed and call.gradient > 0 and not x_is_complex:
-                call.sample = drawn[np.isfinite(drawn) & (sizes.ravel()[positions] != 0)]
-
-        x_is_complex = x.is_complex()
         if x.requires_grad and not x.is_leaf:
-            x.register_hook(note_use)
+            x.register_hook(partial(_note_gradient, call))
+        if not self._is_mixed:
+            _keep_sample(call, x, values)
 
     def _count_gradients(self, call: Call, inputs: list[Tensor]) -> None:
         """How many positions of a reduction's input count, for when its values can't be judged."""
@@ -296,6 +282,27 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self.is_on = was_on
+
+
+def _note_gradient(call: Call, gradient: Tensor | None) -> None:
+    sizes = None if gradient is None else as_array(gradient.abs())
+    if sizes is not None and sizes.size:
+        call.gradient = float(sizes.max())
+
+
+def _keep_sample(call: Call, x: Tensor, values: np.ndarray) -> None:
+    """The values to look for in the batch. A backward pass drops those that the output ignores."""
+    positions = sampled_positions(values.shape) if values.size > SAMPLE_SIZE else slice(None)
+    drawn = as_reals(values.flat[positions]).astype(np.float64)
+    call.sample = drawn[np.isfinite(drawn)]
+
+    def keep_used(gradient: Tensor | None) -> None:
+        gradients = None if gradient is None else as_array(gradient)
+        if gradients is not None and gradients.size == call.size and call.gradient:
+            call.sample = drawn[np.isfinite(drawn) & (gradients.flat[positions] != 0)]
+
+    if x.requires_grad and not x.is_leaf and not x.is_complex():
+        x.register_hook(keep_used)
 
 
 def _shape_of(x: Tensor) -> tuple[int, ...]:
