@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from collatekit.leaks import Recorder, describe, find_leaks
-from collatekit.leaks.blame import Cause
+from collatekit.leaks import Cause, Recorder, describe, find_leaks
 from collatekit.leaks.precision import wake
 
 SHORT, LONG = torch.arange(1, 6), torch.arange(7, 20)
@@ -261,3 +260,29 @@ def test_a_first_token_that_is_predicted_from_left_padding():
 
     (leak,) = leaks_of(Model(lambda model, x, mask: x), loss, on_the_left)
     assert "first token" in advice(leak)
+
+
+class PackedBatchNorm(nn.BatchNorm1d):
+    def forward(self, x, mask):
+        is_real = torch.arange(x.shape[1]) < mask.sum(1, keepdim=True)
+        normed = torch.zeros_like(x)
+        normed[is_real] = super().forward(x[is_real])
+        return normed
+
+
+class HandWrittenBatchNorm(nn.Module):
+    def forward(self, x, mask):
+        mask = mask[..., None]
+        mean = (x * mask).sum((0, 1)) / mask.sum()
+        variance = ((x - mean) * mask).square().sum((0, 1)) / mask.sum()
+        return (x - mean) / variance.sqrt()
+
+
+@pytest.mark.parametrize("norm", [PackedBatchNorm(8), HandWrittenBatchNorm()])
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_a_batch_norm_that_takes_a_mask(norm, has_mask):
+    def normed(model, x, mask):
+        return masked_mean(model.norm(x, mask if has_mask else torch.ones_like(mask)), mask)
+
+    leaks = leaks_of(Model(normed, norm=norm))
+    assert [leak.cause for leak in leaks] == ([] if has_mask else [Cause.STATISTICS])

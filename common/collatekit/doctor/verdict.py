@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..leaks import Leak, describe
-from ..leaks.blame import Cause
+from ..leaks import Cause, Leak, describe
 from .choosing import Choice
 from .step import Step
 

@@ -11,8 +11,9 @@
 """
 
 from .advice import describe
-from .blame import Leak, find_leaks
+from .blame import find_leaks
 from .calls import Trace
+from .leak import Cause, Leak
 from .recording import Recorder
 
-__all__ = ["Leak", "Recorder", "Trace", "describe", "find_leaks"]
+__all__ = ["Cause", "Leak", "Recorder", "Trace", "describe", "find_leaks"]

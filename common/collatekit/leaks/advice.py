@@ -1,8 +1,8 @@
 """Say where a leak is, what its operation does with the padding, and how to mend that."""
 
-from .blame import Cause, Leak
 from .calls import Call
 from .facts import ATTENTIONS, DIVISIONS, MAXIMA, is_loss
+from .leak import Cause, Leak
 from .randomness import RECURRENT
 
 _BY_CAUSE = {

@@ -1,49 +1,18 @@
 """Walk back from the output to the calls that are wrong although their inputs are right."""
 
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 import numpy as np
 
-from . import reductions, sizing
-from .calls import Call, Trace, upstream
-from .facts import DIVISIONS, MAXIMA, is_loss
-from .matching import SAME, gaps
+from . import checks, reductions, sizing
+from .calls import FLOAT32_ROUNDING, Call, Trace, upstream
+from .facts import is_loss
+from .leak import Cause, Leak
+from .matching import SAME
+from .origins import origin_of_nan, past_rotary_embedding, with_origin
 from .reductions import Twins
 
 NEGLIGIBLE = 1e-5  # a relative change, as from an epsilon in a masked softmax
-_FLOAT32_ROUNDING = 1e-6
-
-
-class Cause(Enum):
-    PADDING = auto()
-    MATES = auto()  # even a sample that isn't padded changes
-    DOCUMENTS = auto()  # the same, among packed samples
-    STATISTICS = auto()  # padding enters a BatchNorm's
-    COULD_WIN = auto()  # padding enters a max, and only happens to lose
-    LOOP = auto()  # a loop carries a state on through the padded steps
-    NAN = auto()
-    INVERTED_MASK = auto()  # an attention masks every key, even without padding
-    PADDED_CLASSES = auto()  # a loss chooses among the positions, as for an answer's start
-    PADDED_COUNT = auto()  # a sum over real positions is divided by the number of all
-    ROWS_MIXED_UP = auto()  # predictions meet other samples' targets
-    BY_DESIGN = auto()  # a loss compares the samples. That is no leak.
-    UNKNOWN = auto()  # values differ that no recorded call made. That may be no leak.
-
-
-@dataclass(frozen=True)
-class Leak:
-    call: Call  # in the mixed batch
-    cause: Cause
-    in_loss: bool = False
-    size: float | None = None  # relative
-    reference: int = 0  # which of them it changes
-    wrong_pad_id: tuple[Call, int] | None = None  # the call that expects another, and the real one
-    moved_by: Call | None = None  # such as a flip before it, which puts the padding first
-
-    @property
-    def is_fault(self) -> bool:
-        return self.cause not in (Cause.BY_DESIGN, Cause.UNKNOWN)
 
 
 def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -> list[Leak]:
@@ -52,7 +21,7 @@ def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -
     `references` are in the order of their samples' sizes, with the largest last.
     """
     if mixed.has_float32:
-        tolerance = max(tolerance, _FLOAT32_ROUNDING)
+        tolerance = max(tolerance, FLOAT32_ROUNDING)
     _notice_what_a_mate_hides(references, mixed, tolerance)
     leaks = _Examination(references, mixed, tolerance).leaks()
     if tolerance < NEGLIGIBLE and any(_is_negligible(leak, references) for leak in leaks):
@@ -65,7 +34,7 @@ def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -
         kind = leak.in_loss, leak.is_fault, leak.cause is Cause.STATISTICS
         first.setdefault(kind, leak)
     in_order = sorted(first.values(), key=lambda leak: leak.call.index)
-    return [_with_origin(leak, references, mixed) for leak in in_order]
+    return [with_origin(leak, references, mixed) for leak in in_order]
 
 
 def _notice_what_a_mate_hides(references: list[Trace], mixed: Trace, tolerance: float) -> None:
@@ -77,8 +46,8 @@ def _notice_what_a_mate_hides(references: list[Trace], mixed: Trace, tolerance: 
             continue
         if not call.is_learned or call.gap is None or len(mixed.at(call.site)) != 1:
             continue
-        twins = Twins(call, references, mixed)
-        if len(twins.own) == len(references) and twins.are_alike(tolerance):
+        twins = Twins(call, references, mixed, tolerance)
+        if len(twins.own) == len(references) and twins.are_alike():
             call.gap = max(call.gap, twins.gap_of_new_values())
 
 
@@ -100,30 +69,31 @@ class _Examination:
         for number, reference in enumerate(self.references):
             for leak in self._wrong_calls(reference, spoilt):
                 found.append(replace(leak, reference=number))
-        used = [call for call in upstream(self.references[-1].outputs) if self.mixed.at(call.site)]
-        if any(leak.is_fault and not leak.in_loss for leak in found):
-            in_model = set(upstream(self.references[-1].model_outputs))
-            in_loss = [call for call in used if call not in in_model]
-            found += filter(None, map(self._padded_targets, in_loss))
-        for check in (
-            self._inverted_mask,
-            self._padded_statistics,
-            self._padded_count,
-            self._padding_that_could_win,
-        ):
-            found += filter(None, map(check, used))
+        has_leak_in_model = any(leak.is_fault and not leak.in_loss for leak in found)
+        found += self._failed_checks(has_leak_in_model)
         has_new_nan = not any(reference.has_nan_gradient for reference in self.references)
         if self.mixed.has_nan_gradient and has_new_nan and not found:
-            found.append(Leak(_origin_of_nan(self.mixed.outputs), Cause.NAN, size=np.inf))
+            found.append(Leak(origin_of_nan(self.mixed.outputs), Cause.NAN, size=np.inf))
         return found
 
+    def _failed_checks(self, has_leak_in_model: bool) -> list[Leak]:
+        largest = self.references[-1]
+        in_model = set(upstream(largest.model_outputs))
+        leaks = []
+        for call in upstream(largest.outputs):
+            if not self.mixed.at(call.site):
+                continue
+            twins = self._twins(call)
+            leaks += [check(twins) for check in checks.OF_EVERY_CALL]
+            if has_leak_in_model and call not in in_model:
+                leaks.append(checks.padded_targets(twins))
+        return [leak for leak in leaks if leak]
+
     def _twins(self, call: Call) -> Twins:
-        return Twins(call, self.references, self.mixed)
+        return Twins(call, self.references, self.mixed, self.tolerance)
 
     def _differs(self, call: Call) -> bool:
-        # The batch was collated in float32, and may hold each length as a share of the longest.
-        tolerance = self.tolerance if call.is_learned else max(self.tolerance, _FLOAT32_ROUNDING)
-        return call.gap is not None and call.gap > tolerance
+        return call.differs(self.tolerance)
 
     def _may_differ(self, call: Call) -> bool:
         return call.gap is None or self._differs(call)  # an argmax isn't compared, but may
@@ -149,7 +119,7 @@ class _Examination:
                 continue
             is_first = not any(leak.in_loss == (call not in in_model) for leak in leaks)
             if is_first and (leak := self._judged(call, reference, call in in_model)):
-                leaks.append(_past_rotary_embedding(leak, self.mixed))
+                leaks.append(past_rotary_embedding(leak, self.mixed))
         return leaks
 
     def _judged(self, call: Call, reference: Trace, in_model: bool) -> Leak | None:
@@ -158,21 +128,23 @@ class _Examination:
         if call.name == "input" or call.facts.get("is_compiled"):
             return None if in_loss and call.size == 1 else Leak(batched, Cause.UNKNOWN, in_loss)
         if batched.has_nan and not call.has_nan:
-            return Leak(_origin_of_nan([batched]), Cause.NAN, size=np.inf)
+            return Leak(origin_of_nan([batched]), Cause.NAN, size=np.inf)
 
         is_clean_reduction = twins.error() <= max(reductions.TOLERANCE, self.tolerance)
         is_reduction = call.size == 1 or call.size < reductions.input_size(call)
         if in_loss and (is_clean_reduction or not call.is_learned):  # or a count of the targets
             return None
         if in_loss and is_reduction and twins.has_padding() and self._is_across_batch(twins):
-            return Leak(batched, _cause_in_loss(twins), True, sizing.change_in_reduction(twins))
+            return Leak(
+                batched, checks.cause_in_loss(twins), True, sizing.change_in_reduction(twins)
+            )
 
         if step := self._last_step_of_loop(call, reference):
             return Leak(step, Cause.LOOP, in_loss, self._size(call, reference))
 
         cause = Cause.MATES if is_clean_reduction else self._cause(twins)
         if in_loss and (cause is not Cause.PADDING or call.size == 1):
-            if is_loss(call.name) and not self._foreign_inputs(twins).size:
+            if is_loss(call.name) and not twins.foreign_inputs().size:
                 return Leak(batched, Cause.ROWS_MIXED_UP, True)
             return Leak(batched, Cause.BY_DESIGN, True)
         return Leak(batched, cause, in_loss, self._size(call, reference))
@@ -206,132 +178,3 @@ class _Examination:
         if largest in twins.unpadded() and self._differs(largest):
             return Cause.MATES
         return Cause.PADDING
-
-    def _foreign_inputs(self, twins: Twins) -> np.ndarray:
-        """The values in the call's input that no sample has by itself."""
-        if any("input" not in call.facts for call in (twins.mixed, *twins.own)):
-            return np.array([np.nan])  # too many to keep
-        own = np.sort(np.concatenate([call.facts["input"] for call in twins.own]))
-        batched = twins.mixed.facts["input"]
-        return batched[gaps(batched, own) > self.tolerance]
-
-    def _inverted_mask(self, call: Call) -> Leak | None:
-        if not call.facts.get("masks_every_key"):
-            return None
-        twins = self._twins(call)
-        if twins.mixed.facts["masks_every_key"]:  # on purpose, as when a condition is dropped
-            return None
-        return Leak(twins.mixed, Cause.INVERTED_MASK)
-
-    def _padded_statistics(self, call: Call) -> Leak | None:
-        if "moments" in call.facts and (twins := self._twins(call)).has_padding():
-            return Leak(twins.mixed, Cause.STATISTICS, size=sizing.change_in_statistics(twins))
-        if call.facts.get("is_statistic") and (twins := self._twins(call)).has_padding():
-            is_judged = all(not self._differs(source) for own in twins.own for source in own.inputs)
-            if is_judged and call.is_learned:
-                return Leak(twins.mixed, Cause.STATISTICS, size=twins.error())
-        return None
-
-    def _padded_count(self, call: Call) -> Leak | None:
-        if call.name not in DIVISIONS or not call.is_learned or call.facts.get("divisor") is None:
-            return None
-        if len(self.mixed.at(call.site)) > 1:  # in a loop, it takes the mean over the steps
-            return None
-        twins = self._twins(call)
-        own = [twin.facts["divisor"] for twin in twins.own]
-        divisor = twins.mixed.facts["divisor"]
-        if None in (*own, divisor) or len(set(own)) == 1 or divisor < max(own):
-            return None
-        if twins.add_up("numerator") and not twins.add_up("divisor"):
-            real = twins.shares @ own
-            return Leak(twins.mixed, Cause.PADDED_COUNT, True, abs(real / divisor - 1))
-        return None
-
-    def _padding_that_could_win(self, call: Call) -> Leak | None:
-        # A max that only steadies a softmax cancels out, and so has no gradient.
-        if call.name not in MAXIMA or not call.gradient or not call.inputs:
-            return None
-        if call.gradient < SAME * (call.inputs[0].gradient or 0):
-            return None
-        twins = self._twins(call)
-        is_global = len({own.shape for own in twins.own}) == 1
-        if not is_global or not twins.has_padding() or any(map(self._differs, twins.own)):
-            return None
-        if any(self._differs(source) for own in twins.own for source in own.inputs):
-            return None
-        lowest = min(own.facts["input"][0] if "input" in own.facts else np.inf for own in twins.own)
-        if (self._foreign_inputs(twins) > lowest).any():
-            return Leak(twins.mixed, Cause.COULD_WIN)
-        return None
-
-    def _padded_targets(self, call: Call) -> Leak | None:
-        """Behind a leak the loss's values are wrong anyway, so its gradient has to tell."""
-        twins = self._twins(call)
-        counts = [twin.facts.get("counted") for twin in (twins.mixed, *twins.own)]
-        if None in counts or call.size > 1 or not twins.has_padding():
-            return None
-        real, everything = twins.shares @ counts[1:], reductions.input_size(twins.mixed)
-        if counts[0] > (real + everything) / 2:  # with room for gradients that happen to be zero
-            return Leak(twins.mixed, _cause_in_loss(twins), in_loss=True)
-        return None
-
-
-def _cause_in_loss(twins: Twins) -> Cause:
-    classes = {call.facts.get("classes") for call in twins.own}
-    return Cause.PADDED_CLASSES if len(classes) > 1 else Cause.PADDING
-
-
-def _origin_of_nan(starts: list[Call]) -> Call:
-    """The first call that gives NaN, or else the last that passes it back as a gradient."""
-    calls = upstream(starts)
-    in_backward = [
-        call for call in calls if any(np.isnan(source.gradient or 0) for source in call.inputs)
-    ]
-    return next((call for call in calls if call.has_nan), (in_backward or calls)[-1])
-
-
-def _past_rotary_embedding(leak: Leak, mixed: Trace) -> Leak:
-    """Left padding turns queries and keys alike, which cancels out. So blame the attention."""
-    call = leak.call
-    if call.name != "mul" or all(source.is_learned for source in call.inputs):
-        return leak
-    for later in mixed.calls[call.index :]:
-        if later.place.module != call.place.module:
-            break
-        if later.name == "scaled_dot_product_attention":
-            return replace(leak, call=later)
-    return leak
-
-
-def _with_origin(leak: Leak, references: list[Trace], mixed: Trace) -> Leak:
-    """Look back from a leak for the nearest call that explains why padding gets there."""
-    if leak.cause is not Cause.PADDING:
-        return leak
-    for call in reversed(upstream([leak.call])):
-        twins = Twins(call, references, mixed)
-        if len(twins.own) < len(references):
-            continue
-        if (pad_id := _unexpected_pad_id(twins)) is not None:
-            return replace(leak, wrong_pad_id=(call, pad_id))
-        if call is not leak.call and not leak.in_loss and _moves_positions(twins):
-            return replace(leak, moved_by=call)
-    return leak
-
-
-def _moves_positions(twins: Twins) -> bool:
-    """Whether the real positions end up in other places, or beside others, than without padding."""
-    if twins.mixed.name == "pad":
-        return any(own.facts["leading"] != twins.mixed.facts["leading"] for own in twins.own)
-    return twins.mixed.name in ("flip", "roll") and twins.has_padding()
-
-
-def _unexpected_pad_id(twins: Twins) -> int | None:
-    """The id that the batch is padded with, if the call expects another."""
-    counts = twins.mixed.facts.get("ids")
-    if not counts or twins.mixed.facts["pad_id"] in counts:
-        return None
-    for value, count in counts.items():
-        own = [call.facts.get("ids", {}).get(value, 0) for call in twins.own]
-        if count > twins.shares @ own + 0.5:
-            return int(value)
-    return None

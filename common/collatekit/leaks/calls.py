@@ -9,6 +9,8 @@ import numpy as np
 
 from .places import Place
 
+FLOAT32_ROUNDING = 1e-6  # relative
+
 
 @dataclass(eq=False)
 class Call:
@@ -32,6 +34,12 @@ class Call:
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
+
+    def differs(self, tolerance: float) -> bool:
+        """Whether some of its values didn't turn up in the mixed batch."""
+        if not self.is_learned:  # the batch was collated in float32, as with lengths / longest
+            tolerance = max(tolerance, FLOAT32_ROUNDING)
+        return self.gap is not None and self.gap > tolerance
 
 
 @dataclass(eq=False)

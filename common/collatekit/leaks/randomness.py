@@ -46,7 +46,8 @@ class NoChance(TorchFunctionMode):
         if name in _DRAWS:
             values = self._uniform(drawn)
         elif name in ("uniform_", "normal_") and not isinstance(drawn, torch.nn.Parameter):
-            low, high = [*args[1:3], *[0, 1][len(args[1:3]) :]]
+            low = args[1] if len(args) > 1 else 0
+            high = args[2] if len(args) > 2 else 1
             values = low + self._uniform(drawn) * (high - low)
         elif name == "bernoulli_":
             values = self._uniform(drawn) <= kwargs.get("p", args[1] if args[1:] else 0.5)

@@ -128,7 +128,8 @@ class Recorder(TorchFunctionMode):
         if calls[0].size == 1 or is_loss(name):
             self._count_gradients(calls[0], inputs)
         if name in batch_norm.REDUCTIONS and self._is_in_own_batch_norm():
-            return self._shared_statistic(calls[0], result)
+            is_length = not calls[0].is_learned and result.shape[:1] == inputs[0].shape[:1]
+            return result if is_length else self._shared_statistic(calls[0], result)
         return result
 
     def _record(

@@ -1,9 +1,9 @@
-"""Judge a call that reduces over the batch: is it made of the samples' own results alone?"""
+"""Set a call of the mixed batch beside the samples' own. Is a reduction made of theirs alone?"""
 
 import numpy as np
 
 from .calls import Call, Trace
-from .matching import as_reals, gaps
+from .matching import SAME, as_reals, gaps
 
 TOLERANCE = 1e-7
 
@@ -11,7 +11,11 @@ TOLERANCE = 1e-7
 class Twins:
     """One call as it ran in the mixed batch, and in each reference that got as far."""
 
-    def __init__(self, call: Call, references: list[Trace], mixed: Trace) -> None:
+    def __init__(
+        self, call: Call, references: list[Trace], mixed: Trace, tolerance: float = SAME
+    ) -> None:
+        self.tolerance = tolerance
+        self.is_in_a_loop = len(mixed.at(call.site)) > 1
         self.mixed = mixed.twin_of(call) or mixed.at(call.site)[-1]
         self._mixed_samples = mixed.samples
         self._runs = [(trace, twin) for trace in references if (twin := trace.twin_of(call))]
@@ -32,7 +36,18 @@ class Twins:
         per_sample = _sizes(self.mixed) / self._mixed_samples
         return [call for trace, call in self._runs if _sizes(call) / trace.samples == per_sample]
 
-    def are_alike(self, tolerance: float) -> bool:
+    def have_right_inputs(self) -> bool:
+        return not any(source.differs(self.tolerance) for own in self.own for source in own.inputs)
+
+    def foreign_inputs(self) -> np.ndarray:
+        """The values in the call's input that no sample has by itself."""
+        if any("input" not in call.facts for call in (self.mixed, *self.own)):
+            return np.array([np.nan])  # too many to keep
+        own = np.sort(np.concatenate([call.facts["input"] for call in self.own]))
+        batched: np.ndarray = self.mixed.facts["input"]
+        return batched[gaps(batched, own) > self.tolerance]
+
+    def are_alike(self) -> bool:
         """Whether every sample gets the same small result, which has no room for padding."""
         first, last = self.own[0].value, self.own[-1].value
         if first is None or last is None or first.shape != last.shape or first.size == 0:
@@ -40,7 +55,7 @@ class Twins:
         if np.allclose(first, first.flat[0]):  # as when it compares copies of a sample
             return False
         has_room = self.mixed.size > self.shares.sum() * first.size + 0.5
-        return len(self.own) > 1 and not has_room and _relative_error(first, last) <= tolerance
+        return len(self.own) > 1 and not has_room and _relative_error(first, last) <= self.tolerance
 
     def gap_of_new_values(self) -> float:
         """How far the batch's values are from those of the first sample."""

@@ -1,0 +1,37 @@
+"""What is found: a call, and the cause for which it is blamed."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from .calls import Call
+
+
+class Cause(Enum):
+    PADDING = auto()
+    MATES = auto()  # even a sample that isn't padded changes
+    DOCUMENTS = auto()  # the same, among packed samples
+    STATISTICS = auto()  # padding enters a BatchNorm's
+    COULD_WIN = auto()  # padding enters a max, and only happens to lose
+    LOOP = auto()  # a loop carries a state on through the padded steps
+    NAN = auto()
+    INVERTED_MASK = auto()  # an attention masks every key, even without padding
+    PADDED_CLASSES = auto()  # a loss chooses among the positions, as for an answer's start
+    PADDED_COUNT = auto()  # a sum over real positions is divided by the number of all
+    ROWS_MIXED_UP = auto()  # predictions meet other samples' targets
+    BY_DESIGN = auto()  # a loss compares the samples. That is no leak.
+    UNKNOWN = auto()  # values differ that no recorded call made. That may be no leak.
+
+
+@dataclass(frozen=True)
+class Leak:
+    call: Call  # in the mixed batch
+    cause: Cause
+    in_loss: bool = False
+    size: float | None = None  # relative
+    reference: int = 0  # which of them it changes
+    wrong_pad_id: tuple[Call, int] | None = None  # the call that expects another, and the real one
+    moved_by: Call | None = None  # such as a flip before it, which puts the padding first
+
+    @property
+    def is_fault(self) -> bool:
+        return self.cause not in (Cause.BY_DESIGN, Cause.UNKNOWN)

@@ -1,0 +1,65 @@
+"""Look around a leak for the call that explains it best."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .calls import Call, Trace, upstream
+from .leak import Cause, Leak
+from .reductions import Twins
+
+
+def origin_of_nan(starts: list[Call]) -> Call:
+    """The first call that gives NaN, or else the last that passes it back as a gradient."""
+    calls = upstream(starts)
+    in_backward = [
+        call for call in calls if any(np.isnan(source.gradient or 0) for source in call.inputs)
+    ]
+    return next((call for call in calls if call.has_nan), (in_backward or calls)[-1])
+
+
+def past_rotary_embedding(leak: Leak, mixed: Trace) -> Leak:
+    """Left padding turns queries and keys alike, which cancels out. So blame the attention."""
+    call = leak.call
+    if call.name != "mul" or all(source.is_learned for source in call.inputs):
+        return leak
+    for later in mixed.calls[call.index :]:
+        if later.place.module != call.place.module:
+            break
+        if later.name == "scaled_dot_product_attention":
+            return replace(leak, call=later)
+    return leak
+
+
+def with_origin(leak: Leak, references: list[Trace], mixed: Trace) -> Leak:
+    """Look back from a leak for the nearest call that explains why padding gets there."""
+    if leak.cause is not Cause.PADDING:
+        return leak
+    for call in reversed(upstream([leak.call])):
+        twins = Twins(call, references, mixed)
+        if len(twins.own) < len(references):
+            continue
+        if (pad_id := _unexpected_pad_id(twins)) is not None:
+            return replace(leak, wrong_pad_id=(call, pad_id))
+        if call is not leak.call and not leak.in_loss and _moves_positions(twins):
+            return replace(leak, moved_by=call)
+    return leak
+
+
+def _moves_positions(twins: Twins) -> bool:
+    """Whether the real positions end up in other places, or beside others, than without padding."""
+    if twins.mixed.name == "pad":
+        return any(own.facts["leading"] != twins.mixed.facts["leading"] for own in twins.own)
+    return twins.mixed.name in ("flip", "roll") and twins.has_padding()
+
+
+def _unexpected_pad_id(twins: Twins) -> int | None:
+    """The id that the batch is padded with, if the call expects another."""
+    counts = twins.mixed.facts.get("ids")
+    if not counts or twins.mixed.facts["pad_id"] in counts:
+        return None
+    for value, count in counts.items():
+        own = [call.facts.get("ids", {}).get(value, 0) for call in twins.own]
+        if count > twins.shares @ own + 0.5:
+            return int(value)
+    return None
