@@ -14,6 +14,8 @@ torch.set_num_threads(1)
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL's trainers would report to the hub
 
+collect_ignore = ["collatekit/doctor_scripts"]  # to import one would run it
+
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -200,7 +200,7 @@ def test_a_script_is_stopped_at_its_loader(tmp_path, monkeypatch, script, argume
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # a console that can't show the field's name
     with (tmp_path / "report").open("w", encoding="cp1252") as console, redirect_stdout(console):
-        assert main(["doctor", *arguments.split()]) == code
+        assert main(["doctor", "--no-model", *arguments.split()]) == code
     report = (tmp_path / "report").read_text("cp1252")
     assert words in report
     assert not (tmp_path / "trained").exists()
@@ -216,4 +216,4 @@ def test_what_cannot_be_examined_points_to_the_other_ways(tmp_path, capsys, monk
         assert main(["doctor", *words]) == 2
         assert "doctor -- SCRIPT [ARGS...]\nOr call collatekit.diagnose" in capsys.readouterr().err
     assert main(["doctor", "--", str(script)]) == 2
-    assert "failed with exit code 3 before it iterated a DataLoader" in capsys.readouterr().err
+    assert "before it iterated a DataLoader: it fails at" in capsys.readouterr().err

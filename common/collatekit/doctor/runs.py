@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from . import child
 from .child import Stopped
 from .disk import remove_new_files
 from .launching import script_words
+
+LINES_SHOWN = 16  # of the output of a run that fails
 
 
 class Script:
@@ -29,29 +32,37 @@ class Script:
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
             folder = Path(name)
             (folder / child.JOB).write_bytes(pickle.dumps(job))
+            # The script's own output is shown once. Later runs would only repeat it.
+            log = None if self._runs == 1 else folder / "output"
             try:
-                exit_code = self._start([name, str(self._folder / "seeds"), *self._words])
+                exit_code = self._start([name, str(self._folder / "seeds"), *self._words], log)
             finally:
                 remove_new_files(folder)  # if the run was killed before it could
-            if (folder / child.OUTCOME).exists():
-                return pickle.loads((folder / child.OUTCOME).read_bytes())
-            reason = f"its process died with exit code {exit_code}"
-            if (folder / child.FETCHING).exists():
-                reason += f" while it read sample {(folder / child.FETCHING).read_text()}"
-            return Stopped(f"{reason}.")
+            outcome = _outcome_in(folder, exit_code)
+            if log and isinstance(outcome, Stopped) and outcome.has_failed:
+                outcome.last_output = log.read_text(errors="replace").splitlines()[-LINES_SHOWN:]
+            return outcome
 
-    def _start(self, arguments: list[str]) -> int:
+    def _start(self, arguments: list[str], log: Path | None) -> int:
         package = Path(__file__).parents[__name__.count(".")]  # the folder may be a copy
         program = (
             f"import sys; sys.path[0] = {str(package)!r}; "
             f"from {child.__name__} import main; main(*sys.argv[1:])"
         )
-        # The script's own output is shown once. Later runs would only repeat it.
-        stream = None if self._runs == 1 else subprocess.DEVNULL
-        return subprocess.call(
-            [sys.executable, *self._interpreter_options, "-c", program, *arguments],
-            env={"PYTHONHASHSEED": "0", **os.environ},  # or a set of words changes its order
-            stdin=stream,
-            stdout=stream,
-            stderr=stream,
-        )
+        with log.open("wb") if log else nullcontext() as output:
+            return subprocess.call(
+                [sys.executable, *self._interpreter_options, "-c", program, *arguments],
+                env={"PYTHONHASHSEED": "0", **os.environ},  # or a set of words changes its order
+                stdin=subprocess.DEVNULL if log else None,
+                stdout=output,
+                stderr=output,
+            )
+
+
+def _outcome_in(folder: Path, exit_code: int) -> Any:
+    if (folder / child.OUTCOME).exists():
+        return pickle.loads((folder / child.OUTCOME).read_bytes())
+    reason = f"its process died with exit code {exit_code}"
+    if (folder / child.FETCHING).exists():
+        reason += f" while it read sample {(folder / child.FETCHING).read_text()}"
+    return Stopped(f"{reason}.", has_failed=True)
