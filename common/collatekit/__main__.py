@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .doctor import diagnose
+from .doctor.child import LoaderJob
 from .doctor.script import diagnose_script
 
 OTHER_WAYS = (
@@ -29,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if bool(command) == bool(args.target):
             code, report = 2, f"error: give either MODULE:NAME, or a script after --.\n{OTHER_WAYS}"
         elif command:
-            code, report = diagnose_script(command, args.loader, options, not args.no_model)
+            job = LoaderJob(args.loader, options, with_model=not args.no_model)
+            code, report = diagnose_script(command, job)
         else:
             diagnosis = diagnose(_load(args.target), **options)
             code, report = int(bool(diagnosis.problems)), str(diagnosis)
@@ -61,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         "one when called with no arguments. The module is imported, so its code runs.",
     )
     doctor.add_argument(
-        "--loader", type=_positive, default=1, metavar="N", help="stop at the script's Nth loader"
+        "--loader", type=_positive, default=1, metavar="N", help="start at the script's Nth loader"
     )
     doctor.add_argument("--no-model", action="store_true", help="examine the loader alone")
     doctor.add_argument("--batch-size", type=_positive, metavar="N", help="for the padding shown")

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from .doctor_runs import doctor, examine
+from .doctor_runs import examine
 
-ROOT = Path(__file__).parents[2]
 QUICK = {"classifier", "a mean over the padded length", "padded targets, step by step"}
 QUICK |= {"BatchNorm in training", "packed documents that see each other"}
 
@@ -34,10 +33,23 @@ TAGS = {
     "len(text) % 2": "[len(word) % 2 for word in text.split()]",
     "DataCollatorWithPadding": "DataCollatorForTokenClassification",
 }
-UNMASKED_IMAGES = {
-    "self.second(x * mask)": "self.second(x)",
-    "(x * mask).sum((2, 3)) / mask.sum((2, 3))": "x.mean((2, 3))",
+TWO_LOADERS = {
+    LOOP: "others = DataLoader(dataset, BATCH_SIZE, collate_fn=collate)\n"
+    "extra = nn.Embedding(WORDS, CLASSES, padding_idx=PAD)\n"
+    "for (words, _), (tokens, labels) in zip(others, loader):\n",
+    "model(tokens)": "model(tokens) + extra(words).sum(1)",
 }
+EMBEDS = {
+    "logits[:, -1].argmax(1)": "(logits * real).sum(1) / real.sum(1)",
+    "        print(": "        real = inputs.attention_mask[..., None]\n        print(",
+}
+GENERATES = {
+    "model(**inputs, position_ids=positions).logits": "model.generate(**inputs, max_new_tokens=3)",
+    "logits[:, -1].argmax(1)": "tokenizer.batch_decode(logits)",
+}
+ROUNDED_UP = {PADDED: "    tokens = F.pad(tokens, (0, -tokens.size(1) % 8))\n" + PADDED}
+COUNTED_LOOP = "for step, (tokens, labels) in enumerate(loader):\n"
+BACKWARD = "    loss.backward()\n"
 
 # Each is a script, and what is replaced in it.
 RIGHT = {
@@ -55,9 +67,7 @@ RIGHT = {
     "only predicts": ("classifier.py", PREDICTS),
     "augmentation in the dataset": (
         "classifier.py",
-        {
-            "torch.tensor(words),": "torch.tensor(random.sample(words, random.randint(3, len(words)))),"
-        },
+        {"torch.tensor(words)": "torch.tensor(words[: random.randint(3, len(words))])"},
     ),
     "words dropped in the collate function": (
         "classifier.py",
@@ -97,24 +107,11 @@ RIGHT = {
             "self.norm(x)": "torch.zeros_like(x).masked_scatter(real, self.norm(x[mask]))",
         },
     ),
-    "masked(model)": (
-        "images.py",
-        {
-            "import lightning\n": "import collatekit\nimport lightning\n",
-            "        self.head =": "        layers = self.first, nn.BatchNorm2d(8), nn.ReLU(), "
-            "self.second, nn.AdaptiveAvgPool2d(1), nn.Flatten()\n"
-            "        self.body = collatekit.masked(nn.Sequential(*layers))\n        self.head =",
-            "        x = self.first(": "        return self.head(self.body(pixels, mask=mask[:, 0] > 0))\n"
-            "        x = self.first(",
-        },
-    ),
+    "masked(model)": ("masked_images.py", {}),
     "a hard-coded batch size": ("classifier.py", {"arange(len(x))": "arange(BATCH_SIZE)"}),
     "gradient accumulation": (
         "classifier.py",
-        {
-            LOOP: "for step, (tokens, labels) in enumerate(loader):\n",
-            "    loss.backward()\n": "    (loss / 2).backward()\n    if step % 2 == 0:\n        continue\n",
-        },
+        {LOOP: COUNTED_LOOP, BACKWARD: "    (loss / 2).backward()\n    if step % 2: continue\n"},
     ),
     "a pass for statistics": (
         "classifier.py",
@@ -127,6 +124,21 @@ RIGHT = {
     "a loss that is masked by hand": (
         "language_model.py",
         {NEXT_TOKEN: f'{EACH_TOKEN}.sum() / (batch["labels"] != -100).sum()'},
+    ),
+    "two loaders at once": ("classifier.py", TWO_LOADERS),
+    "pooling after a model that only predicts": ("scoring.py", EMBEDS),
+    "generation": ("scoring.py", GENERATES),
+    "padding to a multiple of 8": ("classifier.py", ROUNDED_UP),
+    "one backward for several batches": (
+        "classifier.py",
+        {
+            LOOP: "total = 0\n" + COUNTED_LOOP,
+            BACKWARD: "    total += loss\n    if step < 2: continue\n    total.backward()\n",
+        },
+    ),
+    "a look at one batch first": (
+        "classifier.py",
+        {OPTIMIZER: "print(model(next(iter(loader))[0]).shape)\n" + OPTIMIZER},
     ),
     "workers": ("speech.py", {"shuffle=True": "shuffle=True, num_workers=1"}),
 }
@@ -212,7 +224,8 @@ LEAKS = {
     "an RNN's last state": (
         "translator.py",
         {
-            "packed, state = self.gru(pack_padded_sequence(embedded, (source != PAD).sum(0)))": "memory, state = self.gru(embedded)",
+            "packed, state =": "memory, state =",
+            "pack_padded_sequence(embedded, (source != PAD).sum(0))": "embedded",
             "        memory, _ = pad_packed_sequence(packed)\n": "",
         },
         "self.gru(",
@@ -342,7 +355,8 @@ LEAKS = {
         "bert.py",
         {
             "tokenizer(text)": "tokenizer(text, return_attention_mask=False)",
-            "transformers.DataCollatorWithPadding(tokenizer)": 'lambda rows: tokenizer.pad(rows, return_attention_mask=False, return_tensors="pt")',
+            "transformers.DataCollatorWithPadding(tokenizer)": "lambda rows: tokenizer.pad("
+            'rows, return_attention_mask=False, return_tensors="pt")',
         },
         "trainer.train()",
         "attention_mask, pass it",
@@ -358,6 +372,30 @@ LEAKS = {
         {**MASKED_WORDS, "collator =": 'tokenizer.padding_side = "left"\ncollator ='},
         "trainer.train()",
         "positions here count the padding",
+    ),
+    "a mean over the first of two loaders": (
+        "classifier.py",
+        {**TWO_LOADERS, "(words).sum(1)": "(words).mean(1)"},
+        "extra(words)",
+        "averages over the padding",
+    ),
+    "a convolution, with padding to a multiple of 8": (
+        "classifier.py",
+        {**ROUNDED_UP, "(tokens) * real": "(tokens)"},
+        "self.conv(",
+        "before every convolution",
+    ),
+    "a mean after a model that only predicts": (
+        "scoring.py",
+        {"logits[:, -1].argmax(1)": "logits.mean(1).tolist()"},
+        "logits.mean(1)",
+        "averages over the padding",
+    ),
+    "generation after right padding": (
+        "scoring.py",
+        {**GENERATES, '"left"': '"right"'},
+        "model.generate(",
+        "falls on the padding",
     ),
     "left padding by a tokenizer in the loop": (
         "scoring.py",

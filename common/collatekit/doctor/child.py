@@ -7,10 +7,12 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,18 +22,20 @@ from torch.utils.data import DataLoader
 
 from . import reading
 from .examine import diagnose
-from .guards import guard
+from .guards import guard, script_line
 from .launching import run_script
 from .seeding import make_repeatable
-from .step import Plan, Watcher
+from .step import MOST_BATCHES, Batches, Plan, Watcher
 
 JOB, OUTCOME, FETCHING = "job.pickle", "outcome.pickle", "fetching"
+_FRAMES_SHOWN = 5
 
 
 @dataclass
 class LoaderJob:
-    nth: int
+    number: int  # a script's loaders count from 1, in the order in which it first iterates them
     options: dict[str, Any]  # for `diagnose`
+    with_model: bool = True
 
 
 @dataclass
@@ -40,15 +44,24 @@ class Stopped:
 
     reason: str  # a sentence, or its end after "because"
     has_failed: bool = False  # the script raised, which another batch might avoid
-    batch_size: int = 0
+    shows_output: bool = False
+    last_output: list[str] = field(default_factory=list)
+    batch_size: int = 0  # of the last loader
+    loaders: list[int] = field(default_factory=list)  # that gave the last batches
+
+    def explained(self) -> str:
+        if not self.last_output:
+            return self.reason
+        output = [f"  | {line}" for line in self.last_output]
+        return "\n".join([self.reason, "  That run's output ended with:", *output])
 
 
 @dataclass
 class LoaderReport:
-    dataset: str
+    number: int
+    heading: str
     with_advice: str
     without_advice: str
-    before_model: str
     has_problems: bool
     works: bool
     candidates: list[tuple[str, Any]]  # each as code, and as an object
@@ -82,10 +95,14 @@ def main(folder: str, seeds: str, *words: str) -> None:
             _stop_at_loader(job, Path(folder), finish)
             _run_to_its_end(list(words))
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
-        if watcher and not watcher.passes:
-            finish(f"the script's set-up doesn't work a second time: {_failure(error)}")
-        finish(Stopped(_failure(error), True, watcher.batch_size if watcher else 0))
+        _print_briefly(error)
+        stopped = Stopped(_failure(error), has_failed=True, shows_output=True)
+        if watcher and watcher.passes:
+            stopped.batch_size, stopped.loaders = watcher.batch_size, watcher.loaders()
+        elif watcher:
+            stopped.reason = f"the script's set-up doesn't work a second time: {stopped.reason}"
+            stopped.has_failed = False
+        finish(stopped)
     finish(None)
 
 
@@ -97,23 +114,39 @@ def _run_to_its_end(words: list[str]) -> None:
             raise
 
 
+def _print_briefly(error: BaseException) -> None:
+    """The end of the traceback, without the doctor's own frames."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame)]
+    lines = traceback.format_list(frames[-_FRAMES_SHOWN:]) + traceback.format_exception_only(error)
+    sys.stdout.flush()
+    print(*lines, sep="", end="", file=sys.stderr, flush=True)
+
+
 def _failure(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
-    place = f" at {os.path.relpath(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [f for f in frames if not _is_ours(f) and "-packages" not in f.filename]
+    place = f" at {os.path.relpath(users[-1].filename)}:{users[-1].lineno}" if users else ""
     return f"it fails{place} with {reading.Failure(error).text}"
 
 
-def _is_users(frame: traceback.FrameSummary) -> bool:
-    ours = str(Path(__file__).parent.parent)
-    return not frame.filename.startswith((ours, "<")) and "-packages" not in frame.filename
+def _is_ours(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith((str(Path(__file__).parent.parent), "<", runpy.__file__))
 
 
-def _replace_batches(batches: Callable[[DataLoader[Any]], Iterator[Any] | None]) -> None:
-    """Where `batches` returns something, a pass over a loader gives that."""
+def _replace_batches(batches: Batches) -> None:
+    """From now on, a pass over a loader gives what `batches` returns."""
+    samplers: list[Any] = []  # which a loader shares with one that wraps it
+
+    def number_of(loader: DataLoader[Any]) -> int:
+        for number, sampler in enumerate(samplers, 1):
+            if sampler is loader.sampler:
+                return number
+        samplers.append(loader.sampler)
+        return len(samplers)
 
     def replace(cls: Any) -> None:
         own = cls.__iter__
-        cls.__iter__ = lambda loader: batches(loader) or own(loader)
+        cls.__iter__ = lambda loader: batches(loader, number_of(loader), lambda: own(loader))
 
     def on_subclass(cls: Any, **keywords: Any) -> None:
         super(DataLoader, cls).__init_subclass__(**keywords)
@@ -126,16 +159,19 @@ def _replace_batches(batches: Callable[[DataLoader[Any]], Iterator[Any] | None])
 
 
 def _stop_at_loader(job: LoaderJob, folder: Path, finish: Callable[[Any], NoReturn]) -> None:
-    iterated: list[DataLoader[Any]] = []
+    is_examining = False
 
-    def stop_at(loader: DataLoader[Any]) -> None:
-        if len(iterated) == job.nth or any(loader.sampler is other.sampler for other in iterated):
-            return  # the doctor's own loader, or one that was passed over already
-        iterated.append(loader)
-        if len(iterated) < job.nth:
-            return
+    def stop_at(
+        loader: DataLoader[Any], number: int, own: Callable[[], Iterator[Any]]
+    ) -> Iterator[Any]:
+        nonlocal is_examining
+        if is_examining:
+            return own()
+        if number < job.number:
+            return islice(own(), MOST_BATCHES) if job.with_model else own()
+        is_examining = True
         try:
-            report = _examine(loader, job.options)
+            report = _examine(loader, job)
         except Exception as error:
             finish(f"its loader can't be examined: {error!r}")
         finish(report)
@@ -153,13 +189,14 @@ def _stop_at_loader(job: LoaderJob, folder: Path, finish: Callable[[Any], NoRetu
     _replace_batches(stop_at)
 
 
-def _examine(loader: DataLoader[Any], options: dict[str, Any]) -> LoaderReport:
-    diagnosis = diagnose(loader, **options)
+def _examine(loader: DataLoader[Any], job: LoaderJob) -> LoaderReport:
+    diagnosis = diagnose(loader, **job.options)
+    dataset = type(loader.dataset).__name__
     return LoaderReport(
-        dataset=type(loader.dataset).__name__,
+        number=job.number,
+        heading=f"DataLoader {job.number} (over {dataset}) is first used at {script_line()}.",
         with_advice=diagnosis.report(),
-        without_advice=diagnosis.report(advice=False),
-        before_model=diagnosis.report(advice=False, model_follows=True),
+        without_advice=diagnosis.report(advice=False, model_follows=True),
         has_problems=bool(diagnosis.problems),
         works=diagnosis.loader_works,
         candidates=list(zip(diagnosis.candidates(), diagnosis.candidate_collates(), strict=True)),

@@ -28,6 +28,13 @@ class Choice:
     own_shapes: list[tuple[int, ...]]  # of its own parts
     checksum: float  # to notice if another run of the script gets another sample
 
+    def sizes_unlike(self, other: "Choice") -> list[tuple[int, int]]:
+        """Its size and the other's, for each dim in which the two samples differ."""
+        pairs = []
+        for own, theirs in zip(self.own_shapes, other.own_shapes, strict=False):
+            pairs += zip(own, theirs, strict=False)
+        return [(own, theirs) for own, theirs in pairs if own != theirs]
+
 
 class Pair:
     """A short sample and a long one. The short one is the smaller in as many dims as possible."""
@@ -43,7 +50,11 @@ class Pair:
         if not candidates:
             raise ValueError("the loader has no samples")
         self.sizes_vary = len({repr(choice.own_shapes) for choice, _ in candidates}) > 1
-        candidates.sort(key=lambda candidate: _size(candidate[0]))
+        # A collate function may round sizes up. Of the samples that get the same size from it,
+        # the largest has the least padding, so only that one is kept.
+        candidates.sort(key=lambda candidate: _size(candidate[0].own_shapes))
+        candidates = list({repr(each[0].shapes): each for each in candidates}.values())
+        candidates.sort(key=lambda candidate: _size(candidate[0].shapes))
 
         # Not the extremes. The smallest may be too short for the model, and the largest is slow.
         def merit(pair: tuple[int, int]) -> tuple[int, float]:
@@ -70,6 +81,15 @@ class Pair:
         torch.manual_seed(seed)
         with NoChance(by_position=True):
             return self._collate([_copy(sample) for sample in samples])  # it may change them
+
+
+def collates(loader: DataLoader[Any]) -> bool:
+    """Whether the loader's own collate function takes a short and a long sample."""
+    try:
+        Pair(loader, loader.collate_fn).batch([0, 1])
+    except Exception:
+        return False
+    return True
 
 
 def _candidates(loader: DataLoader[Any]) -> Iterator[tuple[int, Any]]:
@@ -129,14 +149,14 @@ def _checksum(batch: Any) -> float:
     return total
 
 
-def _size(choice: Choice) -> int:
-    return sum(int(np.prod(shape)) for shape in choice.shapes)
+def _size(shapes: list[tuple[int, ...]]) -> int:
+    return sum(int(np.prod(shape)) for shape in shapes)
 
 
 def _growth(short: Choice, long: Choice) -> int:
     """In how many dims `long` is larger, less two for each in which it is smaller."""
     if list(map(len, short.shapes)) != list(map(len, long.shapes)):
-        return int(_size(long) > _size(short))
+        return int(_size(long.shapes) > _size(short.shapes))
     growth = 0
     for ours, theirs in zip(short.shapes, long.shapes, strict=True):
         for own, other in zip(ours, theirs, strict=True):

@@ -1,6 +1,7 @@
 """Run a script's step on a long sample, on a short one, and on both together."""
 
 import math
+from dataclasses import replace
 
 from ..leaks import find_leaks
 from ..leaks.calls import upstream
@@ -14,55 +15,62 @@ class _NotChecked(Exception):
     """Its message ends the sentence "The model wasn't checked, because ..."."""
 
 
-def examine_step(script: Script) -> Verdict:
+def first_step(
+    script: Script, plan: Plan, purpose: str = "with a long sample"
+) -> Step | Stopped | None:
+    """Two samples are tried first, and not one, since BatchNorm and squeeze() go wrong on one."""
+    outcome = script.run(plan, purpose)
+    if isinstance(outcome, Stopped) and outcome.has_failed and outcome.batch_size > 2:
+        # The script may insist on full batches.
+        samples = [LONG] * (outcome.batch_size - 2) + plan.samples
+        outcome = script.run(replace(plan, samples=samples), f"{purpose}, in a full batch")
+    return outcome
+
+
+def examine_step(script: Script, first: Step | Stopped | None) -> Verdict:
+    """`first` is what came of the `first_step` with copies of the long sample."""
     try:
-        short, long, mixed = _three_steps(script)
+        mixed = _mixed_step(script, _as_step(first, "in float64, on copies of one sample"))
     except _NotChecked as reason:
         return not_checked(str(reason))
-    return judged(find_leaks([short.trace, long.trace], mixed.trace), mixed)
+    # The plan has come back with the references, which now know what turned up in the batch.
+    return judged(find_leaks(mixed.plan.earlier, mixed.trace), mixed)
 
 
-def _three_steps(script: Script) -> tuple[Step, Step, Step]:
-    # Two copies, and not one, since BatchNorm and squeeze() go wrong on a batch of one.
-    size, purpose = 2, "with a long sample"
-    outcome = script.run(Plan([LONG] * size), purpose)
-    if isinstance(outcome, Stopped) and outcome.has_failed and outcome.batch_size > size:
-        size = outcome.batch_size  # the script may insist on full batches
-        outcome = script.run(Plan([LONG] * size), f"{purpose}, in a full batch")
-    long = _as_step(outcome, "in float64, on a batch of copies of one sample")
+def _mixed_step(script: Script, long: Step) -> Step:
     _require_two_sizes(long)
+    size = len(long.plan.samples)
+    plan = replace(long.plan, training_passes=long.training_passes)
 
-    outcome = script.run(Plan([SHORT] * size, [long.trace], long.training_pass), "with a short one")
+    plan = replace(plan, samples=[SHORT] * size, earlier=[long.trace])
+    outcome = script.run(plan, "with a short one")
     short = _as_step(outcome, f"on copies of sample {long.choices[SHORT].index}")
     _require_same_start(long, short)
     _require_two_shapes(long, short)
 
     samples = [SHORT] + [LONG] * (size - 1)
     short.trace.share, long.trace.share = 1 / size, (size - 1) / size
-    plan = Plan(samples, [short.trace, long.trace], long.training_pass)
+    plan = replace(plan, samples=samples, earlier=[short.trace, long.trace])
     outcome = script.run(plan, "with both")
     if isinstance(outcome, Stopped) and outcome.has_failed:  # its sampler may sort by length
         plan.samples.reverse()
         outcome = script.run(plan, "with both, longest first")
     mixed = _as_step(outcome, "on the short and the long sample together")
     _require_same_start(long, mixed)
-    short.trace, long.trace = mixed.references  # which now know what turned up in the batch
-    return short, long, mixed
+    return mixed
 
 
 def _as_step(outcome: Step | Stopped | None, on_what: str) -> Step:
     if outcome is None:
-        raise _NotChecked("the script ended without calling a model, or backward(), on a batch.")
+        raise _NotChecked("the script ended without a backward(), or a prediction for a batch.")
     if isinstance(outcome, Stopped):
-        raise _NotChecked(
-            f"run again {on_what}, {outcome.reason}" if outcome.has_failed else outcome.reason
-        )
+        when = f"run again {on_what}, " if outcome.has_failed else ""
+        raise _NotChecked(when + outcome.explained())
     if not outcome.trace.outputs:
         raise _NotChecked("its result isn't a tensor that was computed from the batch.")
     if outcome.has_random_collate:
         raise _NotChecked("the collate function is random, with a generator of its own.")
-    is_mixed = bool(outcome.references)
-    if not is_mixed and any(output.has_nan for output in outcome.trace.outputs):
+    if not outcome.plan.is_mixed and any(output.has_nan for output in outcome.trace.outputs):
         raise _NotChecked(f"its result is NaN even without padding, {on_what}.")
     return outcome
 
@@ -94,7 +102,7 @@ def _require_two_shapes(long: Step, short: Step) -> None:
 
 
 def _require_same_start(first: Step, later: Step) -> None:
-    if first.choices != later.choices or first.training_pass != later.training_pass:
+    if first.choices != later.choices or first.training_passes != later.training_passes:
         raise _NotChecked("the script's set-up gives other samples each time, whatever the seed.")
     ours, theirs = first.trace.weights, later.trace.weights
     if not all(math.isclose(ours[site], theirs[site]) for site in ours.keys() & theirs.keys()):

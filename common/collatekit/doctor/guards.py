@@ -101,7 +101,7 @@ def _stop_from_any_fork(folder: Path, stop: Stop) -> Stop:
             stop(message.read_text())
 
     def refuse_training(*_: Any, **__: Any) -> NoReturn:
-        stop_everywhere(f"{_script_line()} trains in a process of its own. {IN_ONE_PROCESS}")
+        stop_everywhere(f"{script_line()} trains in a process of its own. {IN_ONE_PROCESS}")
 
     def after_fork() -> None:
         torch.Tensor.backward = refuse_training  # type: ignore[method-assign]
@@ -119,7 +119,7 @@ def _refuse_processes(stop: Stop) -> None:
     def check(allowed: tuple[str, ...]) -> None:
         callers = [frame.f_globals.get("__name__", "") for frame in _stack()]
         if not any(caller.startswith(allowed) for caller in callers):
-            stop(f"{_script_line()} starts a process of its own. {IN_ONE_PROCESS}")
+            stop(f"{script_line()} starts a process of its own. {IN_ONE_PROCESS}")
 
     def check_start(package: Any) -> None:
         start = package.process.BaseProcess.start
@@ -154,10 +154,10 @@ def _check_command(command: Any, stop: Stop) -> None:
         is_script = name.endswith(".sh") or (is_program and name.endswith(".py"))
         is_python = PYTHON.fullmatch(name) or name in LAUNCHERS
         if is_script or (is_python and not os.path.isdir(word)):
-            stop(f"{_script_line()} starts {name}, which might train. {IN_ONE_PROCESS}")
+            stop(f"{script_line()} starts {name}, which might train. {IN_ONE_PROCESS}")
         if name in ("rm", "mv"):
             stop(
-                f"{_script_line()} runs {name}, from which the doctor can't protect your files. "
+                f"{script_line()} runs {name}, from which the doctor can't protect your files. "
                 "Fix: use shutil.rmtree, os.remove or shutil.move, or skip the line for this check."
             )
         previous = word
@@ -175,14 +175,14 @@ def _refuse_process_groups(stop: Stop) -> None:
         if size == -1:
             size = int(os.environ.get("WORLD_SIZE", 1))
         if size > 1:
-            stop(f"{_script_line()} waits for a group of {size} processes. {IN_ONE_PROCESS}")
+            stop(f"{script_line()} waits for a group of {size} processes. {IN_ONE_PROCESS}")
         return initialize(*arguments, **keywords)
 
     torch.distributed.init_process_group = init_process_group
     torch.distributed.distributed_c10d.init_process_group = init_process_group
 
 
-def _script_line() -> str:
+def script_line() -> str:
     """The innermost line on the stack that is not in Python, an installed package or the doctor."""
     libraries = (sysconfig.get_path("stdlib"), os.path.dirname(__file__), "<")
     for frame in _stack():

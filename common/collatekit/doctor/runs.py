@@ -39,7 +39,7 @@ class Script:
             finally:
                 remove_new_files(folder)  # if the run was killed before it could
             outcome = _outcome_in(folder, exit_code)
-            if log and isinstance(outcome, Stopped) and outcome.has_failed:
+            if log and isinstance(outcome, Stopped) and outcome.shows_output:
                 outcome.last_output = log.read_text(errors="replace").splitlines()[-LINES_SHOWN:]
             return outcome
 
@@ -65,4 +65,4 @@ def _outcome_in(folder: Path, exit_code: int) -> Any:
     reason = f"its process died with exit code {exit_code}"
     if (folder / child.FETCHING).exists():
         reason += f" while it read sample {(folder / child.FETCHING).read_text()}"
-    return Stopped(f"{reason}.", has_failed=True)
+    return Stopped(f"{reason}.", shows_output=True)

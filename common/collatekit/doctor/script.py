@@ -2,80 +2,97 @@
 
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from .child import LoaderJob, LoaderReport, Stopped
-from .comparing import examine_step
+from .comparing import examine_step, first_step
 from .runs import Script
 from .step import LONG, SHORT, Plan, Step
-from .verdict import FOUND, NOT_CHECKED, PASSED
+from .verdict import FOUND, NOT_CHECKED, PASSED, Verdict, not_checked
 
 
-def diagnose_script(
-    command: list[str], nth: int, options: dict[str, Any], with_model: bool = True
-) -> tuple[int, str]:
+def diagnose_script(command: list[str], job: LoaderJob) -> tuple[int, str]:
     """The exit code and the report."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             script = Script(command, Path(folder))
         except ValueError as error:
             return NOT_CHECKED, f"error: {error}"
-        if with_model:
+        if job.with_model:
             print(
                 f"doctor: the set-up of {script.name} will run several times, usually four. Each "
                 "run is ended before it trains, and saves no model.",
                 file=sys.stderr,
             )
-        loader = script.run(LoaderJob(nth, options), "to examine the loader")
+        loader = script.run(job, "to examine the loader")
         if not isinstance(loader, LoaderReport):
-            return NOT_CHECKED, f"error: {_why_no_loader(script, nth, loader)}"
-
-        lines = [
-            f"This is DataLoader number {nth} that the script iterates, over a {loader.dataset}. "
-            f"For the next, use --loader {nth + 1}."
-        ]
-        code = FOUND if loader.has_problems else PASSED
-        if with_model and loader.works:
-            verdict = examine_step(script)
-            lines += [loader.before_model, "", *verdict.lines]
-            code = FOUND if loader.has_problems else verdict.code
-            if code == PASSED:
-                lines += ["", "No problems."]
-        elif with_model and loader.candidates:
-            lines += [loader.without_advice, "", *_tried_advice(script, loader)]
-        else:
-            lines.append(loader.with_advice)
-        return code, "\n".join(lines)
+            return NOT_CHECKED, f"error: {_why_no_loader(script, job.number, loader)}"
+        if job.with_model:
+            return _with_model(script, job, loader)
+        lines = [f"{loader.heading} For the next, use --loader {job.number + 1}."]
+        return FOUND if loader.has_problems else PASSED, "\n".join([*lines, loader.with_advice])
 
 
-def _why_no_loader(script: Script, nth: int, outcome: Stopped | None) -> str:
+def _with_model(script: Script, job: LoaderJob, loader: LoaderReport) -> tuple[int, str]:
+    loaders = [loader]
+    verdict = _examine_step_and_its_loaders(script, job, loaders)
+    lines = []
+    for loader in loaders:
+        lines += [loader.heading, loader.without_advice, ""]
+    lines += verdict.lines
+    code = FOUND if any(loader.has_problems for loader in loaders) else verdict.code
+    if code == PASSED:
+        lines += ["", "No problems."]
+    return code, "\n".join(lines)
+
+
+def _examine_step_and_its_loaders(
+    script: Script, job: LoaderJob, loaders: list[LoaderReport]
+) -> Verdict:
+    """It adds to `loaders`. The step may have another than the first, as after a validation."""
+    if not loaders[0].works:
+        return _tried_advice(script, loaders[0])
+    step = first_step(script, Plan([LONG, LONG], first_loader=job.number))
+    for number in step.loaders if step else ():
+        if number == job.number:
+            continue
+        loader = script.run(replace(job, number=number), f"to examine loader {number}, the step's")
+        if not isinstance(loader, LoaderReport):
+            return not_checked(_why_no_loader(script, number, loader))
+        loader.heading += " The step takes its batches from this one."
+        loaders.append(loader)
+        if not loader.works:
+            return _tried_advice(script, loader)
+    return examine_step(script, step)
+
+
+def _why_no_loader(script: Script, number: int, outcome: Stopped | None) -> str:
     if outcome and not outcome.has_failed:
-        return f"{script.name} wasn't checked: {outcome.reason}"
-    which = "a DataLoader" if nth == 1 else f"{nth} DataLoaders"
-    ending = "failed" if outcome else "ended or began to train"
-    cause = f": {outcome.reason}" if outcome else ""
-    return (
-        f"{script.name} {ending} before it iterated {which}{cause}. Give it the arguments that it "
-        "trains with, or call collatekit.diagnose(loader) in it."
-    )
+        return f"{script.name} wasn't checked: {outcome.explained()}"
+    which = "a DataLoader" if number == 1 else f"{number} DataLoaders"
+    fix = "Give it the arguments that it trains with, or call collatekit.diagnose(loader) in it."
+    if outcome:
+        return f"{script.name} failed before it iterated {which}: {outcome.explained()}\n{fix}"
+    return f"{script.name} ended or began to train before it iterated {which}. {fix}"
 
 
-def _tried_advice(script: Script, loader: LoaderReport) -> list[str]:
+def _tried_advice(script: Script, loader: LoaderReport) -> Verdict:
     """The first collate function with which the script gets through its step."""
+    verdict = not_checked(f"DataLoader {loader.number} fails. Mend it, and run the doctor again.")
     failures = []
     for code, collate in loader.candidates:
-        step = script.run(Plan([LONG, SHORT], collate=collate), "to try a collate function")
+        plan = Plan([LONG, SHORT], first_loader=loader.number, collate=collate)
+        step = first_step(script, plan, "to try a collate function")
         if isinstance(step, Step):
-            return [
-                "With this collate function, the script gets through its step:",
-                code,
-                "",
-                "Then run the doctor again, to see whether the model reads the padding.",
-            ]
-        failures.append(step.reason if step else "it ends without a backward().")
-    return [
-        "This collate function batches the sound samples. The script's step doesn't take its "
-        f"batches as it is, since {failures[0]}",
-        loader.candidates[0][0],
-    ]
+            verdict.lines += ["With this collate function, the script gets through its step:", code]
+            return verdict
+        failures.append(step.explained() if step else "the script ends before it takes a step.")
+    if failures:
+        verdict.lines += [
+            "The collate function below batches the sound samples, but the script's step didn't "
+            f"get through with it: {failures[0]}",
+            "Adapt the step to its batches, and use:",
+            loader.candidates[0][0],
+        ]
+    return verdict

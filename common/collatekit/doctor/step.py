@@ -17,15 +17,28 @@ from torch.utils.data import DataLoader
 
 from ..leaks import Recorder, Trace
 from ..leaks.precision import wake
-from .choosing import Choice, Pair
+from .choosing import Choice, Pair, collates
+from .predicting import Predictions
 from .seeding import reseed
 
 SHORT, LONG = 0, 1
 # Each pass over a loader ends after so many batches, so that a validation before training is quick.
 MOST_BATCHES = 8
+_MOST_MODEL_CALLS = 16  # in a script that only predicts, and may generate a long text
 _MOST_REPEATED_DRAWS = 20_000  # a loop may draw until it gets another number
 _PYTHON_DRAWS = "random uniform randint randrange choice choices sample shuffle gauss"
 _NUMPY_DRAWS = "random rand randn uniform normal randint choice permutation shuffle beta binomial"
+_CHECKPOINT_OPTIONS = [
+    "use_reentrant",
+    "preserve_rng_state",
+    "context_fn",
+    "determinism_check",
+    "debug",
+    "early_stop",
+]
+
+# From a loader, its number and a function that starts its own batches, to what the script gets.
+Batches = Callable[[DataLoader[Any], int, Callable[[], Iterator[Any]]], Iterator[Any]]
 
 
 @dataclass
@@ -34,23 +47,39 @@ class Plan:
 
     samples: list[int]  # SHORT or LONG, for each place in the batch
     earlier: list[Trace] = field(default_factory=list)
-    # Which pass over a loader gets it, once that is known. The others get what they got before.
-    training_pass: int | None = None
-    collate: Any = None  # in place of the loader's own
+    # Which passes over a loader get it, once that is known. The others get what they got before.
+    training_passes: list[int] | None = None
+    first_loader: int = 1  # the script's predictions for earlier ones are passed over
+    collate: Any = None  # in place of that loader's own, and of any other that fails
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(set(self.samples)) > 1
 
 
 @dataclass
 class Step:
     """What came of a plan."""
 
+    plan: Plan
     trace: Trace
-    training_pass: int
+    training_passes: list[int]
+    loaders: list[int]  # of those passes
     choices: tuple[Choice, Choice]
-    references: list[Trace]  # for the mixed batch: the plan's earlier runs, compared with it
     sizes_vary: bool  # before the samples are collated
     has_random_collate: bool
     has_loss: bool
     is_compiled: bool
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One pass over a loader. A step may take batches from several, as with zip()."""
+
+    number: int
+    loader: int
+    pair: Pair | None = None
+    is_open: bool = True
 
 
 class Watcher:
@@ -59,13 +88,13 @@ class Watcher:
     def __init__(self, plan: Plan, finish: Callable[[Step | str], NoReturn]) -> None:
         self.plan, self._finish = plan, finish
         self.batch_size = 0  # of the last loader, for a script that insists on it
-        self._is_mixed = len(set(plan.samples)) > 1
-        self._recorder = Recorder(plan.earlier, self._is_mixed)
+        self._recorder = Recorder(plan.earlier, plan.is_mixed)
         self._recorder.switch(False)
-        self._pairs: dict[tuple[int, int], Pair] = {}
+        self._pairs: dict[int, Pair] = {}  # by the loader's number
         self.passes = 0  # over any loader
-        self._current: tuple[int, Pair] | None = None  # the pass that gave the last batch
-        self._prediction: Any = None  # what the model returned, while there is no optimizer
+        self._feeding: list[_Pass] = []  # those that gave the last batches, the latest last
+        self._has_run_a_module = False  # on those batches
+        self._predictions = Predictions()
         self._has_optimizer = self._is_compiled = self._is_collating = False
         self._unbatched = False
         self._draws = 0
@@ -80,37 +109,58 @@ class Watcher:
             stack.enter_context(register_module_forward_pre_hook(self._before_module))
             stack.enter_context(self._recorder.recording())
             stack.enter_context(register_module_forward_hook(self._after_module))
+            stack.enter_context(self._predictions)
             yield
             self._end_prediction()
 
-    def batches(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
-        """What a pass over `loader` gives, or None if it is the loader's own batches."""
+    def loaders(self) -> list[int]:
+        return sorted({feeding.loader for feeding in self._feeding})
+
+    def batches(
+        self, loader: DataLoader[Any], number: int, own: Callable[[], Iterator[Any]]
+    ) -> Iterator[Any]:
         if loader.batch_sampler is None:  # so the dataset gives whole batches
             self._unbatched = True
-            return None
+            return own()
         self.passes += 1
-        return self._chosen_batches(loader, self.passes)
+        return self._chosen_batches(loader, _Pass(self.passes, number))
 
-    def _chosen_batches(self, loader: DataLoader[Any], number: int) -> Iterator[Any]:
-        is_training_pass = self.plan.training_pass in (None, number)
-        samples = self.plan.samples if is_training_pass else [LONG] * len(self.plan.samples)
-        self.batch_size = loader.batch_size or 0
+    def _chosen_batches(self, loader: DataLoader[Any], this: _Pass) -> Iterator[Any]:
+        samples, training_passes = self.plan.samples, self.plan.training_passes
+        if training_passes is not None and this.number not in training_passes:
+            samples = [LONG] * len(samples)
+        self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
         try:
             count = min(len(loader), MOST_BATCHES)
         except TypeError:
             count = MOST_BATCHES
-        for _ in range(count):
-            self._end_prediction()
-            with self._collating():
-                key = id(loader.dataset), id(loader.collate_fn)
-                if key not in self._pairs:
-                    self._pairs[key] = Pair(loader, self.plan.collate or loader.collate_fn)
-                batch = self._pairs[key].batch(samples)
-            self._current = number, self._pairs[key]
-            self._recorder.restart()
-            reseed()
-            yield batch
+        try:
+            for _ in range(count):
+                self._end_prediction()
+                self._note_feeding(this)
+                with self._collating():
+                    this.pair = self._pair_of(loader, this.loader)
+                    batch = this.pair.batch(samples)
+                self._recorder.restart()
+                reseed()
+                yield batch
+        finally:
+            this.is_open = False
         self._end_prediction()
+
+    def _note_feeding(self, this: _Pass) -> None:
+        if self._has_run_a_module:
+            self._feeding, self._has_run_a_module = [], False
+        others = [other for other in self._feeding if other.is_open and other is not this]
+        self._feeding = [*others, this]
+
+    def _pair_of(self, loader: DataLoader[Any], number: int) -> Pair:
+        if number not in self._pairs:
+            collate = loader.collate_fn
+            if self.plan.collate and (number == self.plan.first_loader or not collates(loader)):
+                collate = self.plan.collate
+            self._pairs[number] = Pair(loader, collate)
+        return self._pairs[number]
 
     @contextmanager
     def _collating(self) -> Iterator[None]:
@@ -124,17 +174,18 @@ class Watcher:
         self._recorder.switch(True)
 
     def _step_to(self, outputs: Any, has_loss: bool) -> Step:
-        assert self._current is not None
-        number, pair = self._current
+        pairs = [feeding.pair for feeding in self._feeding if feeding.pair]
+        pair = max(pairs, key=lambda pair: pair.sizes_vary)
         torch.autograd.backward = self._backward
         trace = self._recorder.finish(outputs, len(self.plan.samples))
         with self._collating():
-            has_random_collate = pair.has_random_collate()
+            has_random_collate = any(pair.has_random_collate() for pair in pairs)
         return Step(
+            plan=self.plan,
             trace=trace,
-            training_pass=number,
+            training_passes=[feeding.number for feeding in self._feeding],
+            loaders=self.loaders(),
             choices=pair.choices,
-            references=self.plan.earlier if self._is_mixed else [],
             sizes_vary=pair.sizes_vary,
             has_random_collate=has_random_collate,
             has_loss=has_loss,
@@ -142,7 +193,7 @@ class Watcher:
         )
 
     def _at_backward(self, tensors: Any, *_: Any, **__: Any) -> NoReturn:
-        if self._current is None:
+        if not self._feeding:
             self._finish(self._why_no_batch())
         self._finish(self._step_to(tensors, has_loss=True))
 
@@ -157,7 +208,8 @@ class Watcher:
 
         @wraps(create)
         def noting(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            self._has_optimizer, self._prediction = True, None
+            self._has_optimizer = True
+            self._predictions.clear()
             create(optimizer, *args, **kwargs)
 
         torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign]
@@ -169,24 +221,25 @@ class Watcher:
         register_optimizer_step_pre_hook(before_step)
 
     def _before_module(self, module: nn.Module, args: Any) -> None:
+        self._has_run_a_module |= self._recorder.is_on
         if self._recorder.is_on and module not in self._woken:
             self._woken.update(module.modules())
             with self._recorder.paused():
                 wake(module.parameters())
 
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        """A script with no optimizer only predicts, so its step ends when its model returns."""
         if self._has_optimizer or not self._recorder.is_on or self._recorder.is_inside_a_module:
             return
-        if next(module.parameters(), None) is not None:
-            self._prediction = output
-            # In training mode it may be a try-out of the model, before the optimizer is made.
-            if not (module.training and torch.is_grad_enabled()):
-                self._end_prediction()
+        has_weights = next(module.parameters(), None) is not None
+        if has_weights and self._feeding[-1].loader >= self.plan.first_loader:
+            self._predictions.add(output)
+        if self._predictions.model_calls == _MOST_MODEL_CALLS:
+            self._end_prediction()
 
     def _end_prediction(self) -> None:
-        if self._prediction is not None:
-            self._finish(self._step_to(self._prediction, has_loss=False))
+        """A script with no optimizer only predicts. Its step ends when it is done with a batch."""
+        if self._predictions.model_calls:
+            self._finish(self._step_to(self._predictions.tensors(), has_loss=False))
 
     def _run_uncompiled(self) -> None:
         def compile(model: Any = None, **_: Any) -> Any:
@@ -194,9 +247,9 @@ class Watcher:
             return compile if model is None else model
 
         def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
-            options = "use_reentrant", "preserve_rng_state", "context_fn", "determinism_check"
-            options += "debug", "early_stop"  # type: ignore[assignment]
-            return function(*args, **{k: v for k, v in kwargs.items() if k not in options})
+            for option in _CHECKPOINT_OPTIONS:
+                kwargs.pop(option, None)
+            return function(*args, **kwargs)
 
         torch.compile = compile  # type: ignore[assignment]
         torch.utils.checkpoint.checkpoint = checkpoint  # which would recompute unwatched

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..leaks import Cause, Leak, describe
 from .choosing import Choice
+from .fixed_width import padded_to_fixed_width
 from .step import Step
 
 PASSED, FOUND, NOT_CHECKED = 0, 1, 2  # the exit codes
@@ -32,16 +33,33 @@ def judged(leaks: list[Leak], step: Step) -> Verdict:
     for leak in in_loss:
         lines += _paragraph(f"Loss: {_headline(leak, step)}", leak)
     if not step.has_loss:
-        lines.append("The script made no optimizer, so it was stopped when its model returned.")
+        lines.append(
+            "The script had made no optimizer, so it was stopped after its first predictions. "
+            f"If it trains later, use --loader {max(step.loaders) + 1}."
+        )
     elif not in_loss:
         lines.append("Loss: no padded position counts.")
-    if step.is_compiled:
-        lines.append("Not checked: the compiled model. It ran without torch.compile here.")
+    unchecked = _unchecked_parts(step)
+    lines += [f"Not checked: {part}" for part in unchecked]
 
     if any(leak.is_fault for leak in leaks):
         return Verdict(FOUND, lines)
-    is_unsure = step.is_compiled or any(leak.cause is Cause.UNKNOWN for leak in leaks)
+    is_unsure = unchecked or any(leak.cause is Cause.UNKNOWN for leak in leaks)
     return Verdict(NOT_CHECKED if is_unsure else PASSED, lines)
+
+
+def _unchecked_parts(step: Step) -> list[str]:
+    parts = []
+    if step.is_compiled:
+        parts.append("the compiled model. It ran without torch.compile here.")
+    short, long = step.plan.earlier
+    if call := padded_to_fixed_width(short, long, step.choices):
+        parts.append(
+            f"a tensor of shape {list(call.shape)} that is padded to a fixed width. A sample has "
+            "that padding alone too. For this check, pad to the longest in the batch.\n"
+            f"  {call.place.users_line or call.place.line}"
+        )
+    return parts
 
 
 def _paragraph(headline: str, leak: Leak) -> list[str]:

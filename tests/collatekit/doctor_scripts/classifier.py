@@ -53,7 +53,8 @@ class Classifier(nn.Module):
 
     def both_ways(self, x, lengths):
         packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
-        return pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0]
+        packed, _ = self.lstm(packed)
+        return pad_packed_sequence(packed, batch_first=True, total_length=x.size(1))[0]
 
 
 torch.manual_seed(0)
