@@ -7,7 +7,6 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,12 +19,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from ..leaks.places import owner_of
 from . import reading
 from .examine import diagnose
 from .guards import guard, script_line
 from .launching import run_script
 from .seeding import make_repeatable
-from .step import MOST_BATCHES, Batches, Plan, Watcher
+from .step import MOST_BATCHES, Batches, Watcher
 
 JOB, OUTCOME, FETCHING = "job.pickle", "outcome.pickle", "fetching"
 _FRAMES_SHOWN = 5
@@ -84,56 +84,48 @@ def main(folder: str, seeds: str, *words: str) -> None:
 
     guard(Path(folder), finish)
     make_repeatable(Path(seeds))
-    watcher = None
-    try:
-        if isinstance(job, Plan):
-            watcher = Watcher(job, finish)
-            _replace_batches(watcher.batches)
-            with watcher.watching():
-                _run_to_its_end(list(words))
-        else:
-            _stop_at_loader(job, Path(folder), finish)
-            _run_to_its_end(list(words))
-    except (Exception, SystemExit) as error:
-        _print_briefly(error)
-        stopped = Stopped(_failure(error), has_failed=True, shows_output=True)
-        if watcher and watcher.passes:
+    if isinstance(job, LoaderJob):
+        _stop_at_loader(job, Path(folder), finish)
+        finish(_run_to_its_end(list(words)))
+
+    watcher = Watcher(job, finish)
+    _replace_batches(watcher.batches)
+    with watcher.watching():
+        stopped = _run_to_its_end(list(words))
+        watcher.end_prediction()
+        if stopped and watcher.passes:
             stopped.batch_size, stopped.loaders = watcher.batch_size, watcher.loaders()
-        elif watcher:
+        elif stopped:
             stopped.reason = f"the script's set-up doesn't work a second time: {stopped.reason}"
             stopped.has_failed = False
         finish(stopped)
-    finish(None)
 
 
-def _run_to_its_end(words: list[str]) -> None:
+def _run_to_its_end(words: list[str]) -> Stopped | None:
+    """How the script failed, if it did."""
     try:
         run_script(words)
-    except SystemExit as ending:
-        if ending.code:
-            raise
+    except (Exception, SystemExit) as error:
+        if not isinstance(error, SystemExit) or error.code:
+            return _failure(error)
+    return None
 
 
-def _print_briefly(error: BaseException) -> None:
-    """The end of the traceback, without the doctor's own frames."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame)]
+def _failure(error: BaseException) -> Stopped:
+    """It also prints the end of the traceback, without the frames of Python, torch and ours."""
+    every = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in every if owner_of(frame.filename) in ("user", "library")]
     lines = traceback.format_list(frames[-_FRAMES_SHOWN:]) + traceback.format_exception_only(error)
     sys.stdout.flush()
     print(*lines, sep="", end="", file=sys.stderr, flush=True)
 
-
-def _failure(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    users = [f for f in frames if not _is_ours(f) and "-packages" not in f.filename]
+    users = [frame for frame in frames if owner_of(frame.filename) == "user"]
     place = f" at {os.path.relpath(users[-1].filename)}:{users[-1].lineno}" if users else ""
-    return f"it fails{place} with {reading.Failure(error).text}"
+    reason = f"it fails{place} with {reading.Failure(error).text}"
+    return Stopped(reason, has_failed=True, shows_output=True)
 
 
-def _is_ours(frame: traceback.FrameSummary) -> bool:
-    return frame.filename.startswith((str(Path(__file__).parent.parent), "<", runpy.__file__))
-
-
-def _replace_batches(batches: Batches) -> None:
+def _replace_batches(batches: Batches, in_wrappers: bool = False) -> None:
     """From now on, a pass over a loader gives what `batches` returns."""
     samplers: list[Any] = []  # which a loader shares with one that wraps it
 
@@ -150,8 +142,8 @@ def _replace_batches(batches: Batches) -> None:
 
     def on_subclass(cls: Any, **keywords: Any) -> None:
         super(DataLoader, cls).__init_subclass__(**keywords)
-        # One that makes its own iterators, as torchdata's does. Others call on the base class's.
-        if "__iter__" in vars(cls) and "_get_iterator" in vars(cls):
+        # One that makes its own iterators, as torchdata's does. Others wrap the base class's.
+        if "__iter__" in vars(cls) and (in_wrappers or "_get_iterator" in vars(cls)):
             replace(cls)
 
     replace(DataLoader)
@@ -186,7 +178,7 @@ def _stop_at_loader(job: LoaderJob, folder: Path, finish: Callable[[Any], NoRetu
     reading.on_fetch = note_fetch
     torch.autograd.backward = refuse_training
     register_optimizer_step_pre_hook(refuse_training)
-    _replace_batches(stop_at)
+    _replace_batches(stop_at, in_wrappers=not job.with_model)
 
 
 def _examine(loader: DataLoader[Any], job: LoaderJob) -> LoaderReport:

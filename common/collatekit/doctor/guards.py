@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..leaks.places import owner_of
 from .disk import protect_files
 from .launching import LAUNCHERS, PYTHON
 
@@ -184,10 +184,9 @@ def _refuse_process_groups(stop: Stop) -> None:
 
 def script_line() -> str:
     """The innermost line on the stack that is not in Python, an installed package or the doctor."""
-    libraries = (sysconfig.get_path("stdlib"), os.path.dirname(__file__), "<")
     for frame in _stack():
         file = frame.f_code.co_filename
-        if not file.startswith(libraries) and not re.search(r"(site|dist)-packages", file):
+        if owner_of(file) == "user" and not file.startswith("<"):
             return f"{os.path.relpath(file)}:{frame.f_lineno}"
     return "The script"
 

@@ -111,7 +111,6 @@ class Watcher:
             stack.enter_context(register_module_forward_hook(self._after_module))
             stack.enter_context(self._predictions)
             yield
-            self._end_prediction()
 
     def loaders(self) -> list[int]:
         return sorted({feeding.loader for feeding in self._feeding})
@@ -136,7 +135,7 @@ class Watcher:
             count = MOST_BATCHES
         try:
             for _ in range(count):
-                self._end_prediction()
+                self.end_prediction()
                 self._note_feeding(this)
                 with self._collating():
                     this.pair = self._pair_of(loader, this.loader)
@@ -146,7 +145,7 @@ class Watcher:
                 yield batch
         finally:
             this.is_open = False
-        self._end_prediction()
+        self.end_prediction()
 
     def _note_feeding(self, this: _Pass) -> None:
         if self._has_run_a_module:
@@ -234,9 +233,9 @@ class Watcher:
         if has_weights and self._feeding[-1].loader >= self.plan.first_loader:
             self._predictions.add(output)
         if self._predictions.model_calls == _MOST_MODEL_CALLS:
-            self._end_prediction()
+            self.end_prediction()
 
-    def _end_prediction(self) -> None:
+    def end_prediction(self) -> None:
         """A script with no optimizer only predicts. Its step ends when it is done with a batch."""
         if self._predictions.model_calls:
             self._finish(self._step_to(self._predictions.tensors(), has_loss=False))

@@ -42,7 +42,7 @@ def locate(module: str, module_class: str) -> tuple[tuple, Place]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        owner = _owner(code.co_filename)
+        owner = owner_of(code.co_filename)
         if owner != "ours":
             stack.append((code.co_filename, code.co_firstlineno, frame.f_lasti))
         if (owner == "library" and line is None) or (owner == "user" and users_line is None):
@@ -56,7 +56,7 @@ def locate(module: str, module_class: str) -> tuple[tuple, Place]:
 
 
 @cache
-def _owner(file: str) -> Literal["ours", "plumbing", "library", "user"]:
+def owner_of(file: str) -> Literal["ours", "plumbing", "library", "user"]:
     if file.startswith(_PACKAGE):
         return "ours"
     if file.startswith((*_NEVER_BLAMED, "<frozen")):
