@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from .alone.split_call import SplitCall
 from .boundary import enter, leave, new_pass
 from .forward_pass import forward_pass
 from .intercepting import intercepted
 from .running import Runner
-from .split_call import SplitCall
 from .table import Call, Func, UnsupportedOperation, refusing
 from .trials import copied_arguments, on_trial
 

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from .._core.devices import send
 from .extent import BatchSize, Extent
+from .symbolic_sizes import TAPE, Column, size_device, widest_float
 from .table import UnsupportedOperation
-from .tape import TAPE, Column, home, widest_float
 
 
 class Part(NamedTuple):
@@ -94,7 +94,7 @@ def positions(axes: Axes, dim: int, index: int = 0) -> Tensor:
     """For each place along `dim`, its position in that dim's part `index`. Shaped to broadcast."""
     widths = [part.width for part in axes[dim]]
     inner, width = math.prod(widths[index + 1 :]), math.prod(widths)
-    steps = torch.arange(width, device=home()) // inner % widths[index]
+    steps = torch.arange(width, device=size_device()) // inner % widths[index]
     return steps.view([width if d == dim % len(axes) else 1 for d in range(len(axes))])
 
 
@@ -126,7 +126,7 @@ def _as_tensor(number: Any) -> Tensor:
     if type(number.values) is Column:
         return number.values.tensor
     dtype = widest_float() if isinstance(number, float) else None
-    return torch.tensor(number.values, dtype=dtype, device=home())
+    return torch.tensor(number.values, dtype=dtype, device=size_device())
 
 
 def real_mask(
@@ -138,12 +138,12 @@ def real_mask(
     """1 where `dims` hold no padding, shaped to broadcast. Don't write to it."""
     chosen = range(len(axes)) if dims is None else tuple(dims)
     era = torch.is_inference_mode_enabled(), TAPE.get()  # a mask from one is no use in another
-    return _real_mask(tuple(axes), chosen, device or home(), dtype, era)
+    return _real_mask(tuple(axes), chosen, device or size_device(), dtype, era)
 
 
 @lru_cache(maxsize=64)  # a net has few shapes, and many layers with each
 def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, era: Any) -> Tensor:
-    mask = torch.ones([1] * len(axes), dtype=torch.bool, device=home())
+    mask = torch.ones([1] * len(axes), dtype=torch.bool, device=size_device())
     for dim in dims:
         for index, part in enumerate(axes[dim]):
             if part.is_padded:

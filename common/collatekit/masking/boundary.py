@@ -17,7 +17,7 @@ from .forward_pass import ForwardPass, current_pass
 from .plain_arguments import readings
 from .samples import sample_count, with_batch
 from .table import Call, UnsupportedOperation
-from .tensor import Apart, Ragged, axes_of, filled, in_order, tag
+from .tensor import PerSample, Ragged, axes_of, filled, in_order, with_axes
 from .views import check_fresh
 
 
@@ -69,7 +69,7 @@ def tracked(data: Tensor, dims: Sequence[int], sizes: Sequence[Extent]) -> Tenso
     axes = [axis_of(BatchSize(len(data))), *axes_of(data)[1:]]
     for dim, size in zip(dims, sizes, strict=True):
         axes[dim] = axis_of(size)
-    return tag(data.masked_fill(~real_mask(axes, dims, data.device), 0), axes)
+    return with_axes(data.masked_fill(~real_mask(axes, dims, data.device), 0), axes)
 
 
 def leave(output: Any) -> Any:
@@ -100,7 +100,7 @@ def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
     if not isinstance(x, Ragged):
         return x, {}
     check_fresh(x)
-    if (dim := batch_dim(x.axes)) is None and (isinstance(x, Apart) or is_ragged(*x.axes)):
+    if (dim := batch_dim(x.axes)) is None and (isinstance(x, PerSample) or is_ragged(*x.axes)):
         count = sample_count([x])
         fits = (1, count) if current_pass().may_guess_the_batch_dim else (1,)
         rows = [d for d, n in enumerate(x.shape) if n in fits and not x.axes[d]]

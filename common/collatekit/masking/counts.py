@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .axes import batch_total
 from .extent import Extent, each, for_all
+from .symbolic_sizes import widest_float
 from .table import UnsupportedOperation
-from .tape import widest_float
 
 
 def is_for_the_batch(count: Extent, meets_samples: bool = False) -> bool:

@@ -16,9 +16,9 @@ from .axes import has_batch, is_padded, is_ragged
 from .counts import is_for_the_batch
 from .extent import BatchSize, Extent, find, substitute, varies
 from .forward_pass import current_pass
-from .samples import call_each, join, make_apart, sample_count, samples_of
+from .samples import call_each, join, make_per_sample, sample_count, samples_of
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
-from .tensor import Apart, Ragged, axes_of, tag
+from .tensor import PerSample, Ragged, axes_of, with_axes
 from .torch_private import NoTorchFunction, below_autograd, in_checkpoint_check
 from .views import as_view_of, check_fresh, note_write, notes_on, shares_memory
 
@@ -28,7 +28,7 @@ _RESHAPES = set(named("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_")) 
 
 def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handler = table.HANDLERS.get(func)
-    if handler in table.UNGUARDED:
+    if handler in table.RUNS_MODEL_CODE:
         return handler(func, *args, **kwargs)  # type: ignore[misc]
     try:
         with NoTorchFunction(), torch_private.without_mode(EscapeGuard):
@@ -43,13 +43,13 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
     """`dispatch`, for a rule that is made of other operations."""
     handler = table.HANDLERS.get(func)
-    if handler in table.QUESTIONS:
+    if handler in table.READS_NO_VALUES:
         return handler(func, *args, **kwargs)  # type: ignore[misc]
     tracked = find((*args, *kwargs.values()), (Ragged, Extent))
     ragged = [x for x in tracked if _knows_sizes(x)]
     for x in tracked:
         if isinstance(x, Ragged):
-            check_fresh(x.samples[0] if isinstance(x, Apart) else x)
+            check_fresh(x.samples[0] if isinstance(x, PerSample) else x)
     try:
         if handler is not None and (ragged or "out" in kwargs):
             _check(handler, tracked, ragged, args, kwargs)
@@ -66,7 +66,7 @@ def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
         shapes = [x.shape for x in tracked[:1]]
         result = func(*args, **kwargs)  # no padding is left, so torch is right as it is
         if tracked and tracked[0].shape != shapes[0]:  # as after resize_
-            tag(tracked[0], [()] * tracked[0].dim())
+            with_axes(tracked[0], [()] * tracked[0].dim())
         if handler is None and tracked and not is_in_place(func, kwargs):
             _keep_batch(result, tracked[0])
     if args and type(args[0]) is Ragged and is_in_place(func, kwargs) and func not in _RESHAPES:
@@ -84,10 +84,12 @@ def _check(handler: Func, tracked: list[Any], ragged: list[Any], args: Any, kwar
     if torch_private.in_autograd_function():
         _check_autograd_function(handler)
     tensors = [x for x in ragged if isinstance(x, Ragged)]
-    if Apart in map(type, tensors) and not (handler in table.SEVERAL and _has_batch(tracked)):
+    if PerSample in map(type, tensors) and not (
+        handler in table.TAKES_SEVERAL_TENSORS and _has_batch(tracked)
+    ):
         raise UnsupportedOperation("gets a tensor of its own from each sample")
     is_first = len(tensors) == 1 and tensors[0] is (args[0] if args else kwargs.get("input"))
-    if tensors and not is_first and handler not in table.SEVERAL:
+    if tensors and not is_first and handler not in table.TAKES_SEVERAL_TENSORS:
         raise UnsupportedOperation("takes its weights or positions from a padded tensor")
 
 
@@ -100,12 +102,14 @@ def _keep_batch(result: Any, x: Ragged) -> None:
     if x.axes and has_batch(x.axes[0]):
         for part in find([result], Tensor):
             if type(part) is Tensor and part.shape[:1] == x.shape[:1]:
-                tag(part, [x.axes[0], *axes_of(part)[1:]])
+                with_axes(part, [x.axes[0], *axes_of(part)[1:]])
 
 
 def _without_a_batch(func: Func, args: Any, kwargs: dict[str, Any], ragged: list[Any]) -> Any:
     """With no batch among the arguments there is nothing to mix, so any call can run per sample."""
-    if not any(varies(x) or type(x) is Apart or is_padded(*getattr(x, "axes", ())) for x in ragged):
+    if not any(
+        varies(x) or type(x) is PerSample or is_padded(*getattr(x, "axes", ())) for x in ragged
+    ):
         args, kwargs = substitute((args, kwargs), Extent, Extent.single)
         return func(*args, **kwargs)
     if kwargs.get("out") is not None or is_batch_norm_in_training(func, kwargs):
@@ -118,8 +122,8 @@ def _without_a_batch(func: Func, args: Any, kwargs: dict[str, Any], ragged: list
     if type(target) is Ragged and not notes_on(target).is_table:  # each sample now needs its own
         own = [sample.clone() for sample in samples_of(target, sample_count(ragged))]
         note_write(as_view_of(target, own[0]))
-        make_apart(target, own, target.axes)
-    if type(target) is not Apart or shares_memory(target.samples[0], target.samples[-1]):
+        make_per_sample(target, own, target.axes)
+    if type(target) is not PerSample or shares_memory(target.samples[0], target.samples[-1]):
         raise UnsupportedOperation("writes each sample's own values to one tensor")
     call_each(func, args, kwargs)
     return target

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from .forward_pass import current_pass, in_forward_pass
+from .symbolic_sizes import Column
 from .table import UnsupportedOperation
-from .tape import Column
 from .torch_private import function_mode_is_on, in_backward_pass
 
 _SCALARS = {int, float, bool, str, type(None)}

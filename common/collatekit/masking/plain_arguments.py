@@ -1,7 +1,7 @@
 """The plain arguments of a module that runs alone, which may or may not hold a row per sample.
 
 Three labels beside three samples have to be dealt out. Three learned queries must not be. Their
-sizes can't tell the two apart, so this only lists the readings, and dealing.py tries them.
+sizes can't tell the two apart, so this only lists the readings, and `alone` tries them.
 """
 
 from collections.abc import Iterator

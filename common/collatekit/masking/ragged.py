@@ -13,7 +13,7 @@ from .axes import Axis, axis_of, is_ragged, size_of
 from .extent import BatchSize, Extent, find, substitute
 from .samples import call_each, join, sample_count, with_leading_batch
 from .table import Func, Handler, named, rule
-from .tensor import Ragged, axes_of, filled, in_order, tag
+from .tensor import Ragged, axes_of, filled, in_order, with_axes
 
 __all__ = ["Ragged", "each_alone", "extents_of", "filled", "handles", "track"]
 
@@ -87,7 +87,7 @@ def track(result: Any, extents: Extents) -> Any:
     if not extents and result.dim() == 0:
         return result
     rest = [axis_of(extents.get(dim)) for dim in range(1, result.dim())]
-    return tag(result, [_batch(len(result)), *rest])
+    return with_axes(result, [_batch(len(result)), *rest])
 
 
 def each_alone(

@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from . import totals
-from .alone import KEEPS_STATE, objects_in, run_alone
+from .alone.running import KEEPS_STATE, objects_in, run_alone
+from .attributes import Attributes
 from .boundary import enter, leave, new_pass
 from .dispatch import EscapeGuard, RouteSizes, untracked
 from .forward_pass import ForwardPass, forward_pass
 from .intercepting import intercepted
-from .state import Attributes
 from .table import Call, Func, UnsupportedOperation, refusing
 from .torch_private import write_count
 from .trials import copied_arguments, on_trial, same_outputs

@@ -12,13 +12,13 @@ from .axes import Axes, Axis, Part, axis_of, batch_dim, has_batch, is_ragged, re
 from .extent import BatchSize, Extent, find, substitute
 from .forward_pass import current_pass
 from .table import Func, UnsupportedOperation
-from .tensor import Apart, Ragged, axes_of, tag
+from .tensor import PerSample, Ragged, axes_of, with_axes
 
 
 def sample_count(values: Sequence[Any]) -> int:
     axes = [a for x in values for a in ([axis_of(x)] if isinstance(x, Extent) else x.axes)]
     counts = {len(p.sizes) or p.width for axis in axes for p in axis if p.sizes or p.is_batch}
-    counts |= {len(x.samples) for x in values if isinstance(x, Apart)}
+    counts |= {len(x.samples) for x in values if isinstance(x, PerSample)}
     if len(counts) != 1:
         raise UnsupportedOperation(f"needs one batch, and gets batches of {sorted(counts)}")
     return counts.pop()
@@ -26,7 +26,7 @@ def sample_count(values: Sequence[Any]) -> int:
 
 def samples_of(x: Tensor, count: int) -> list[Tensor]:
     """What `x` is for each sample alone: unpadded, and with a batch of one."""
-    if isinstance(x, Apart):
+    if isinstance(x, PerSample):
         return x.samples
     axes = [axis or (Part(n),) for axis, n in zip(axes_of(x), x.shape, strict=True)]
     parts = [part for axis in axes for part in axis]
@@ -86,7 +86,7 @@ def join(results: Sequence[Any], like: Axes | None = None) -> Any:
     if has_batch(*axes):
         return _padded(results, axes)
     widths = [max(sizes) for sizes in zip(*(result.shape for result in results), strict=True)]
-    return make_apart(first.new_zeros(()).expand(widths), results, axes)
+    return make_per_sample(first.new_zeros(()).expand(widths), results, axes)
 
 
 def _padded(results: Sequence[Tensor], axes: Axes) -> Tensor:
@@ -99,11 +99,11 @@ def _padded(results: Sequence[Tensor], axes: Axes) -> Tensor:
         rows.append(F.pad(row, [n for gap in gaps for n in (0, gap)]) if any(gaps) else row)
     whole = torch.cat(rows, [part.is_batch for part in parts].index(True)).contiguous()
     shape = [math.prod(part.width for part in axis) for axis in axes_in_full]
-    return tag(whole.view(shape) if len(parts) > len(axes) else whole, axes)
+    return with_axes(whole.view(shape) if len(parts) > len(axes) else whole, axes)
 
 
-def make_apart(x: Tensor, samples: Sequence[Tensor], axes: Axes) -> Tensor:
-    x.__class__ = Apart
+def make_per_sample(x: Tensor, samples: Sequence[Tensor], axes: Axes) -> Tensor:
+    x.__class__ = PerSample
     vars(x).update(axes=tuple(axes), samples=list(samples))
     return x
 
@@ -112,8 +112,8 @@ def with_batch(x: Tensor, dim: int, axis: Axis) -> Tensor:
     """`x`, which has no batch, once it is known that its `dim` lines up with the batch `axis`."""
     axes = replaced(axes_of(x), [dim], axis)
     shape = [math.prod(part.width for part in axis) if d == dim else -1 for d in range(x.dim())]
-    if not isinstance(x, Apart):
-        return tag(x.expand(shape), axes)
+    if not isinstance(x, PerSample):
+        return with_axes(x.expand(shape), axes)
     if x.shape[dim] == 1:
         rows = [s.repeat_interleave(own_size(axis, i), dim) for i, s in enumerate(x.samples)]
         return join(rows, axes)
@@ -122,7 +122,7 @@ def with_batch(x: Tensor, dim: int, axis: Axis) -> Tensor:
     if not current_pass().may_guess_the_batch_dim:
         raise UnsupportedOperation("lines the batch up with a dim that only happens to be as long")
     count, only = len(x.samples), replaced([()] * x.dim(), [dim], axis)
-    rows = [samples_of(tag(s.expand(shape), only), count)[i] for i, s in enumerate(x.samples)]
+    rows = [samples_of(with_axes(s.expand(shape), only), count)[i] for i, s in enumerate(x.samples)]
     return join(rows, axes)
 
 

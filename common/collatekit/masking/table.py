@@ -15,10 +15,12 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # its arguments, by position and 
 Handler = TypeVar("Handler", bound=Func)
 
 HANDLERS: dict[Func, Func] = {}
-SEVERAL: set[Func] = set()  # rules that look at all their tensors, and not only at the first
+TAKES_SEVERAL_TENSORS: set[Func] = (
+    set()
+)  # rules that look at all their tensors, and not only at the first
 POSITIONWISE: set[Func] = set()  # rules that never read one position to compute another
-QUESTIONS: set[Func] = set()  # rules that read no values
-UNGUARDED: set[Func] = set()  # rules that run the model's own code again
+READS_NO_VALUES: set[Func] = set()  # rules that read no values
+RUNS_MODEL_CODE: set[Func] = set()  # rules that run the model's own code again
 
 # Those of this forward pass, so that one counts even if the model catches it.
 REFUSALS: ContextVar[list["UnsupportedOperation"]] = ContextVar("refusals")
@@ -76,7 +78,7 @@ def rule(*functions: str | Func, several: bool = False) -> Callable[[Handler], H
     def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(named(*functions), handler))
         if several:
-            SEVERAL.add(handler)
+            TAKES_SEVERAL_TENSORS.add(handler)
         return handler
 
     return register

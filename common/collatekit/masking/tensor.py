@@ -26,8 +26,8 @@ from .axes import (
     size_of,
 )
 from .extent import Shape, varies
+from .symbolic_sizes import is_tracing
 from .table import UnsupportedOperation
-from .tape import is_tracing
 from .views import as_view_of
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the size of a float
@@ -39,16 +39,16 @@ class Ragged(Tensor):
     axes: tuple[Axis, ...]
 
 
-class Apart(Ragged):
+class PerSample(Ragged):
     """No batch dim, and yet other values for each sample, as in `linspace(0, 1, L)`."""
 
     samples: list[Tensor]  # its own values are a stand-in
 
 
-def tag(result: Any, axes: Axes) -> Any:
+def with_axes(result: Any, axes: Axes) -> Any:
     """Mark a rule's result, or each tensor in it, as having these axes."""
     if not isinstance(result, Tensor):
-        return type(result)([tag(part, axes) for part in result])
+        return type(result)([with_axes(part, axes) for part in result])
     if any(axes) or isinstance(result, Ragged):
         # Not as_subclass: that makes a view, and in-place operations on views slow autograd down.
         result.__class__ = Ragged
@@ -76,7 +76,7 @@ def _dims_of(axes: Axes, dims: Sequence[int]) -> list[int]:
     return [dim % len(axes) for dim in dims]
 
 
-def without(x: Tensor, dims: int | Iterable[int]) -> list[Axis]:
+def require_fixed_dims(x: Tensor, dims: int | Iterable[int]) -> list[Axis]:
     """The axes of `x`, for an operation that needs `dims` to have one size in all samples."""
     axes, dims = axes_of(x), dims_of(x, dims)
     for dim in dims:
@@ -106,7 +106,7 @@ def filled(x: Tensor, value: float, dims: Iterable[int] | None = None) -> Tensor
     if not (dims := _padded_dims(x, dims)):
         return x
     real = real_mask(axes_of(x), dims, x.device)
-    return tag(x.where(real, x.new_full((), value)), axes_of(x))
+    return with_axes(x.where(real, x.new_full((), value)), axes_of(x))
 
 
 def zeroed(x: Tensor, dims: Iterable[int] | None = None) -> Tensor:
@@ -122,9 +122,9 @@ def can_clear_in_place(x: Tensor) -> bool:
     return not (is_tracing() or x.is_complex()) and torch.func.debug_unwrap(x) is x
 
 
-def cleared(result: Tensor, axes: Axes) -> Tensor:
-    """`tag` for a tensor that the rule has just computed, with zeros put into its padding."""
-    axes, result = tuple(axes), tag(result, axes)
+def clear_padding(result: Tensor, axes: Axes) -> Tensor:
+    """`with_axes` for a tensor that the rule has just computed, with zeros put into its padding."""
+    axes, result = tuple(axes), with_axes(result, axes)
     is_inexact = result.is_floating_point() or result.is_complex()
     if not (is_inexact and is_padded(*axes) and has_batch(*axes)):
         return result
@@ -136,7 +136,7 @@ def cleared(result: Tensor, axes: Axes) -> Tensor:
     return result
 
 
-def harmless(x: Tensor, value: float | None = None) -> Tensor:
+def with_safe_padding(x: Tensor, value: float | None = None) -> Tensor:
     """`x` with padding that is safe for log or division, and that stops a NaN gradient."""
     if not has_batch(*axes_of(x)):  # what is padding for one sample is real for another
         return x
@@ -154,7 +154,7 @@ def checked_positions(index: Tensor, size: Any, width: int) -> Tensor:
     is_past = index >= send(per_sample(size, axes_of(index)), index.device)
     if index.is_cpu and not is_tracing() and is_past.any():
         raise UnsupportedOperation("reads past the end of a sample")
-    return tag(index.masked_fill(is_past, width), axes_of(index))
+    return with_axes(index.masked_fill(is_past, width), axes_of(index))
 
 
 def real_places(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -172,13 +172,13 @@ def take(x: Tensor, dim: int, places: Tensor, axis: Axis) -> Tensor:
     """Each sample's own `places` along `dim`, which then is `axis`. They broadcast against `x`."""
     shape = [places.shape[d] if d == dim else n for d, n in enumerate(x.shape)]
     index = send(places.clamp(0, x.shape[dim] - 1), x.device).expand(shape)
-    return tag(x.gather(dim, index), replaced(axes_of(x), [dim], axis))
+    return with_axes(x.gather(dim, index), replaced(axes_of(x), [dim], axis))
 
 
 def regrouped(x: Tensor, dim: int, axis: Axis, real: Tensor | None = None) -> Tensor:
     """`x` with the `real` positions along `dim` moved, in order, to where `axis` has its own."""
     if real is None and not is_padded(axis, axes_of(x)[dim]):
-        return tag(x.view_as(x), replaced(axes_of(x), [dim], axis))
+        return with_axes(x.view_as(x), replaced(axes_of(x), [dim], axis))
     real = real_mask(axes_of(x), [dim]) if real is None else real
     real = real.expand([n if d == dim else -1 for d, n in enumerate(x.shape)])
     sources = (~real).argsort(dim=dim, stable=True)

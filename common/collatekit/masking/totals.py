@@ -19,7 +19,7 @@ from .axes import has_batch
 from .extent import Extent, find
 from .forward_pass import ForwardPass
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
-from .tensor import Apart, Ragged
+from .tensor import PerSample, Ragged
 from .views import storage_of
 
 
@@ -95,7 +95,7 @@ def _tensors_read_by(func: Func, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _differs_by_sample(x: Tensor) -> bool:
-    return type(x) is Apart or (type(x) is Ragged and any(x.axes))
+    return type(x) is PerSample or (type(x) is Ragged and any(x.axes))
 
 
 def _mark(x: Tensor, kind: Mixed, notes: ForwardPass) -> None:
@@ -128,7 +128,7 @@ def kind_of(values: list[Any], notes: ForwardPass) -> Mixed | None:
 
 
 def _check(func: Func, kind: Mixed | None, outputs: list[Tensor]) -> None:
-    if kind and Apart in map(type, outputs):
+    if kind and PerSample in map(type, outputs):
         raise UnsupportedOperation(
             f"{name_of(func)} combines a value of the whole batch with each sample's own size. To "
             "count the real positions of all samples, use x.numel() or x.size(0) * x.size(1)"

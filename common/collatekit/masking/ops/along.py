@@ -12,7 +12,16 @@ from ..dispatch import apply
 from ..extent import Extent, find, substitute, varies
 from ..samples import call_each, join
 from ..table import Func, UnsupportedOperation, name_of, named, rule
-from ..tensor import axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
+from ..tensor import (
+    axes_of,
+    dims_of,
+    filled,
+    in_order,
+    shape_of,
+    take,
+    with_axes,
+    with_safe_padding,
+)
 from .layout import listed
 from .reductions import dims_in
 
@@ -29,11 +38,11 @@ def along(
     if is_padded(*(axes_of(x)[dim] for dim in dims)) or any(map(varies, extents)):
         return join(call_each(func, args, kwargs), like)
     args, kwargs = substitute((args, kwargs), Extent, Extent.single)
-    result = func(harmless(x), *args[1:], **kwargs)
+    result = func(with_safe_padding(x), *args[1:], **kwargs)
     shape = (result if isinstance(result, Tensor) else result[0]).shape
     for dim in (dim for dim in dims if like[dim]):  # ragged, with equal sizes in this batch
         like = replaced(like, [dim], axis_of(size_of(like[dim]) * 0 + shape[dim]))
-    return tag(result, like)
+    return with_axes(result, like)
 
 
 # Where the `dim` argument comes after the input, if there is one, and its default.
@@ -59,8 +68,8 @@ def along_dim(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 def softmax(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     dims = dims_of(input, dims_in(input, args, kwargs))
     if not is_padded(*(axes_of(input)[dim] for dim in dims)):
-        return tag(func(input, *args, **kwargs), axes_of(input))
-    result = tag(func(for_softmax(input, dims), *args, **kwargs), axes_of(input))
+        return with_axes(func(input, *args, **kwargs), axes_of(input))
+    result = with_axes(func(for_softmax(input, dims), *args, **kwargs), axes_of(input))
     return filled(result, 0, dims) if "log" in name_of(func) else result
 
 
@@ -76,7 +85,7 @@ def for_softmax(x: Tensor, dims: Sequence[int]) -> Tensor:
 def scan(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """It runs from the start, so it reaches the padding last."""
     x = in_order(input, dims_in(input, args, kwargs))
-    return tag(func(harmless(x), *args, **kwargs), axes_of(x))
+    return with_axes(func(with_safe_padding(x), *args, **kwargs), axes_of(x))
 
 
 @rule("tril triu tril_ triu_")
@@ -84,7 +93,7 @@ def triangle(func: Func, input: Tensor, diagonal: Any = 0) -> Tensor:
     x = in_order(input, [-2, -1])
     if x is not input and name_of(func).endswith("_"):
         raise UnsupportedOperation("writes to dims that were merged")
-    return tag(func(x, int(diagonal)), axes_of(x))
+    return with_axes(func(x, int(diagonal)), axes_of(x))
 
 
 @rule("flip")
@@ -95,7 +104,7 @@ def flip(func: Func, input: Tensor, *arguments: Any, dims: Any = None) -> Tensor
         if varies(size):
             input = take(x, dim, per_sample(size - 1, axes) - positions(axes, dim), axes[dim])
         else:
-            input = tag(x.flip(dim), axes)
+            input = with_axes(x.flip(dim), axes)
     return input
 
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..axes import Axes, is_padded, real_mask
+from ..broadcasting import from_right, line_up
 from ..dispatch import apply
-from ..lining import from_right, line_up
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import dims_of, in_order, shape_of, tag, without
+from ..tensor import dims_of, in_order, require_fixed_dims, shape_of, with_axes
 from .along import for_softmax
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
@@ -37,7 +37,7 @@ def attention(
 ) -> Tensor:
     tensors = [query, key, value]
     for x in tensors:
-        without(x, -1)
+        require_fixed_dims(x, -1)
         dims_of(x, -2)
     tensors = [in_order(x, [-2]) for x in tensors] if is_causal else tensors
     shared = ("key heads",) * options.get("enable_gqa", False)
@@ -56,7 +56,7 @@ def attention(
             mask, is_causal = query.new_ones(shape, dtype=torch.bool).tril(), False
         mask = _with_padding(mask, scores, query)
     result = func(query, key, value, mask, dropout_p, is_causal, **options)
-    return tag(result, [*scores[:-1], ()])
+    return with_axes(result, [*scores[:-1], ()])
 
 
 def _additive(mask: Tensor, like: Tensor, blocks: bool) -> Tensor:
@@ -70,7 +70,9 @@ def _with_padding(mask: Tensor | None, scores: Axes, like: Tensor) -> Tensor:
     if mask is None:
         return real_mask(scores, [-1], like.device)
     mask = _additive(mask, like, blocks=False)
-    return for_softmax(tag(mask[(None,) * (len(scores) - mask.dim())], scores), [len(scores) - 1])
+    return for_softmax(
+        with_axes(mask[(None,) * (len(scores) - mask.dim())], scores), [len(scores) - 1]
+    )
 
 
 @rule(F.multi_head_attention_forward, several=True)
@@ -79,7 +81,7 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | 
     if given["query"].dim() != 3 or given["static_k"] is not None:
         raise UnsupportedOperation("needs a batch dim of its own, and no static keys")
     for name in ("query", "key", "value"):
-        without(given[name], -1)
+        require_fixed_dims(given[name], -1)
         given[name] = in_order(given[name], [0])
     query, heads, mask = given["query"], given["num_heads"], given["attn_mask"]
     if mask is not None and mask.dim() == 3:
@@ -98,14 +100,14 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | 
         total = query.new_zeros(shape)
         for part in (mask, padding if padding is None else padding[:, None, None]):
             total = total if part is None else total + _additive(part, query, blocks=True)
-        total = for_softmax(tag(total, [rows, (), queries, keys]), [3])
+        total = for_softmax(with_axes(total, [rows, (), queries, keys]), [3])
         given.update(attn_mask=total.flatten(0, 1), key_padding_mask=None, is_causal=False)
 
     output, weights = func(**given)
     if weights is not None:
         axes = [rows, *[()] * (weights.dim() - 3), queries]
         count = len(given["key"])  # add_bias_kv and add_zero_attn put keys behind the padding
-        extra = tag(weights[..., count:], [*axes, ()])
-        weights = tag(weights[..., :count], [*axes, keys])
+        extra = with_axes(weights[..., count:], [*axes, ()])
+        weights = with_axes(weights[..., :count], [*axes, keys])
         weights = apply(torch.cat, [weights, extra], -1) if extra.shape[-1] else weights
-    return tag(output, [queries, rows, ()]), weights
+    return with_axes(output, [queries, rows, ()]), weights

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..axes import Axis, has_batch, is_padded, is_ragged
+from ..broadcasting import Labels, from_right, line_up
 from ..dispatch import apply
-from ..lining import Labels, from_right, line_up
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import Ragged, axes_of, cleared, filled, tag
+from ..tensor import Ragged, axes_of, clear_padding, filled, with_axes
 
 
 def contract(
@@ -46,7 +46,9 @@ def _cost(x: Tensor) -> tuple[bool, int]:
 @rule(F.linear, several=True)
 def linear(func: Func, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (isinstance(weight, Ragged) or isinstance(bias, Ragged) or axes_of(input)[-1]):
-        return cleared(func(input, weight, bias), axes_of(input)[: input.dim() - 2 + weight.dim()])
+        return clear_padding(
+            func(input, weight, bias), axes_of(input)[: input.dim() - 2 + weight.dim()]
+        )
     product = matmul(torch.matmul, input, apply(Tensor.t, weight))
     return product if bias is None else apply(torch.add, product, bias)
 
@@ -57,7 +59,7 @@ def matmul(func: Func, input: Tensor, other: Tensor) -> Tensor:
     labels = [from_right(input.dim(), *rows, "inner"), from_right(other.dim(), "inner", *columns)]
     output = (*range(-max(input.dim(), other.dim()), -2), *rows, *columns)
     tensors, axes = contract([input, other], labels, output)
-    return cleared(func(*tensors), axes)
+    return clear_padding(func(*tensors), axes)
 
 
 @rule("addmm baddbmm", several=True)
@@ -92,4 +94,6 @@ def einsum(func: Func, equation: str, *operands: Any) -> Tensor:
 
     tensors, axes = contract(tensors, list(map(labels, terms, spans)), labels(result, max(spans)))
     result = func(equation, *tensors)
-    return cleared(result, axes) if len(tensors) > 1 else tag(result, axes)  # which may be a view
+    return (
+        clear_padding(result, axes) if len(tensors) > 1 else with_axes(result, axes)
+    )  # which may be a view

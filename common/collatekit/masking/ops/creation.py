@@ -12,7 +12,7 @@ from ..dispatch import apply
 from ..extent import BatchSize, Extent, find, for_all, substitute
 from ..forward_pass import current_pass
 from ..table import Func, UnsupportedOperation, name_of, rule
-from ..tensor import axes_of, harmless, shape_of, tag
+from ..tensor import axes_of, shape_of, with_axes, with_safe_padding
 from .layout import listed, listed_sizes, reshape
 
 
@@ -45,12 +45,12 @@ def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
     axes = _with_batch([_axis(size) for size in sizes], widths)
     numbers = find((rest, kwargs), Extent)  # as in full([B], L)
     rest, kwargs = substitute((rest, kwargs), Extent, width_of)
-    result = tag(func(*owner, widths, *rest, **kwargs), axes)
+    result = with_axes(func(*owner, widths, *rest, **kwargs), axes)
     if numbers:
         return apply(torch.add, result.zero_(), numbers[0]).to(result.dtype)
     if "empty" in name_of(func):
         return result.zero_()
-    return harmless(result, 0) if "full" in name_of(func) else result
+    return with_safe_padding(result, 0) if "full" in name_of(func) else result
 
 
 @rule("new", several=True)
@@ -74,7 +74,7 @@ def arange(func: Func, *numbers: Any, **options: Any) -> Tensor:
         raise UnsupportedOperation("counts from a size, or downwards")
     start, step = substitute((start, step), Extent, Extent.single)
     sizes = end.map(lambda stop: max(math.ceil((stop - start) / step), 0))
-    return tag(func(start, width_of(end), step, **options), [axis_of(sizes)])
+    return with_axes(func(start, width_of(end), step, **options), [axis_of(sizes)])
 
 
 @rule("expand broadcast_to")
@@ -93,7 +93,7 @@ def expand(func: Func, input: Tensor, *arguments: Any, size: Any = None) -> Tens
             raise UnsupportedOperation(f"of {shape} to {sizes} doesn't fit every sample")
     physical = [1] * added + [*input.shape]
     widths = [n if n != 1 else _width(size) for n, size in zip(physical, sizes, strict=True)]
-    return tag(input.expand(widths), _with_batch(axes, widths))
+    return with_axes(input.expand(widths), _with_batch(axes, widths))
 
 
 @rule("expand_as", several=True)
@@ -109,7 +109,7 @@ def _repeated(x: Tensor, counts: dict[int, Any], outer: bool) -> Tensor:
         wide = expand(Tensor.expand, wide, [count if d == new else -1 for d in range(wide.dim())])
         shape[dim] = count if type(count) is BatchSize and shape[dim] == 1 else shape[dim] * count
         x = reshape(Tensor.reshape, wide, shape)
-    return tag(x.clone(memory_format=torch.contiguous_format), axes_of(x))
+    return with_axes(x.clone(memory_format=torch.contiguous_format), axes_of(x))
 
 
 @rule("repeat tile")

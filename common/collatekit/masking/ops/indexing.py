@@ -18,22 +18,22 @@ from ..axes import (
     positions,
     replaced,
 )
+from ..broadcasting import broadcast, from_right, line_up
 from ..dispatch import apply
 from ..extent import Extent, each, find, for_all
-from ..lining import broadcast, from_right, line_up
 from ..samples import call_each, join, with_batch
 from ..table import Func, UnsupportedOperation, rule
 from ..tensor import (
-    Apart,
+    PerSample,
     axes_of,
     checked_positions,
     dims_of,
     filled,
-    harmless,
     in_order,
     shape_of,
-    tag,
     take,
+    with_axes,
+    with_safe_padding,
 )
 from ..views import as_view_of, note_cut, shares_memory
 from .pointwise import pointwise
@@ -46,7 +46,7 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
         return _by_mask(input, entries)
     if any(isinstance(entry, Tensor) for entry in entries):
         return _by_positions(input, entries)
-    if isinstance(input, Apart):
+    if isinstance(input, PerSample):
         raise UnsupportedOperation("has no batch dim")
     result, dim = input, 0
     for entry in entries:
@@ -55,7 +55,7 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
         elif not _is_whole(entry):
             result = (_slice if isinstance(entry, slice) else _select)(result, dim, entry)
         dim += not _is_number(entry)
-    return tag(input[...], axes_of(input)) if result is input else result
+    return with_axes(input[...], axes_of(input)) if result is input else result
 
 
 def _is_whole(entry: Any) -> bool:
@@ -78,7 +78,7 @@ def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
     x, before = in_order(x, [dim]), (slice(None),) * dim
     numbers = [shape_of(x)[dim], entry.start, entry.stop, entry.step]
     if not find(numbers, Extent):
-        return tag(x[(*before, entry)], axes_of(x))
+        return with_axes(x[(*before, entry)], axes_of(x))
     start = each(lambda n, *bounds: range(n)[slice(*bounds)].start, *numbers)
     sizes = each(lambda n, *bounds: len(range(n)[slice(*bounds)]), *numbers)
     step, axis = 1 if entry.step is None else operator.index(entry.step), axis_of(sizes)
@@ -89,7 +89,7 @@ def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
     if entry.stop is not None and not sizes.uniform:
         note_cut(x)  # what is cut off a short sample lies in the result's padding
     entry = slice(start.single(), start.single() + axis[0].width * step, step)
-    return tag(x[(*before, entry)], axes)
+    return with_axes(x[(*before, entry)], axes)
 
 
 def _select(x: Tensor, dim: int, index: Any) -> Tensor:
@@ -101,7 +101,7 @@ def _select(x: Tensor, dim: int, index: Any) -> Tensor:
         index = index % size
         if not index.uniform:
             x, index = as_view_of(x, take(x, dim, per_sample(index, axes_of(x)), ())), 0
-    return tag(x.select(dim, int(index)), axes_of(x)[:dim] + axes_of(x)[dim + 1 :])
+    return with_axes(x.select(dim, int(index)), axes_of(x)[:dim] + axes_of(x)[dim + 1 :])
 
 
 def _by_positions(x: Tensor, entries: list[Any]) -> Tensor:
@@ -110,7 +110,7 @@ def _by_positions(x: Tensor, entries: list[Any]) -> Tensor:
     x = x if all(map(_is_whole, rest)) else apply(Tensor.__getitem__, x, tuple(rest))
     entries = [e if isinstance(e, Tensor) else slice(None) for e in entries if not _is_number(e)]
     dims, axes = [d for d, entry in enumerate(entries) if isinstance(entry, Tensor)], axes_of(x)
-    is_direct = not (is_padded(*(axes[d] for d in dims)) or find([x, entries], Apart))
+    is_direct = not (is_padded(*(axes[d] for d in dims)) or find([x, entries], PerSample))
     if (dim := batch_dim(axes)) in dims:  # as in x[arange(B), last]. Alone, that row is 0
         rows = entries[dim]
         if len(axes[dim]) > 1 or rows.flatten().tolist() != list(range(x.shape[dim])):
@@ -123,9 +123,9 @@ def _by_positions(x: Tensor, entries: list[Any]) -> Tensor:
     first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     result = [*kept[:first], *middle, *kept[first:]]
     for d, index in zip(dims, indexes, strict=True):
-        entries[d] = harmless(index, 0)
+        entries[d] = with_safe_padding(index, 0)
     if is_direct:
-        return tag(x[tuple(entries)], result)
+        return with_axes(x[tuple(entries)], result)
     return join(call_each(Tensor.__getitem__, (x, tuple(entries)), {}), result)
 
 
@@ -140,7 +140,7 @@ def _real_only(x: Tensor, entries: list[Any]) -> tuple[Tensor, Tensor]:
     if is_ragged(*axes_of(x)[mask.dim() :]) or has_batch(*axes_of(x)[mask.dim() :]):
         raise UnsupportedOperation("indexes with a mask that leaves out the batch or a ragged dim")
     [x, mask], axes = line_up([x, mask], [tuple(range(x.dim())), tuple(range(mask.dim()))])
-    return x, filled(tag(mask.clone(), [axes[dim] for dim in range(mask.dim())]), False)
+    return x, filled(with_axes(mask.clone(), [axes[dim] for dim in range(mask.dim())]), False)
 
 
 def _by_mask(x: Tensor, entries: list[Any]) -> Tensor:
@@ -157,7 +157,7 @@ def masked_select(func: Func, input: Tensor, mask: Tensor) -> Tensor:
 @rule("__setitem__", several=True)
 def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
     entries = _one_per_dim(input, index)
-    if isinstance(input, Apart):
+    if isinstance(input, PerSample):
         raise UnsupportedOperation("writes the batch to a tensor with no batch dim")
     if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in entries):
         x, mask = _real_only(input, entries)
@@ -178,7 +178,7 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
         func(sample := sample.clone(), index, value)
         return sample
 
-    part = pointwise(write, tag(part.detach().clone(), axes_of(part)), value)
+    part = pointwise(write, with_axes(part.detach().clone(), axes_of(part)), value)
     whole = join(call_each(written, (input, tuple(entries), part), {}), axes)
     pointwise(Tensor.copy_, input, whole)
     return None
@@ -206,9 +206,9 @@ def gather(func: Func, input: Tensor, dim: int, index: Tensor) -> Tensor:
     axes = [found[label] for label in labels]
     if any(axes[d] and index.shape[d] == 1 < x.shape[d] for d in range(x.dim()) if d != dim):
         raise UnsupportedOperation("has an index for only some of the rows")
-    index = harmless(tag(index.view_as(index), axes), 0)
+    index = with_safe_padding(with_axes(index.view_as(index), axes), 0)
     index = checked_positions(index, shape_of(x)[dim], x.shape[dim])
-    return tag(func(x, dim, index), axes)
+    return with_axes(func(x, dim, index), axes)
 
 
 @rule(F.embedding)
@@ -217,9 +217,9 @@ def embedding(func: Func, input: Tensor, weight: Tensor, *args: Any, **kwargs: A
     # These depend on which rows were looked up, and the padding would look up row 0.
     if any(kwargs[option] for option in ("max_norm", "scale_grad_by_freq", "sparse")):
         return join(call_each(func, (input, weight, *args), kwargs), axes)
-    return tag(func(harmless(input, 0), weight, *args, **kwargs), axes)
+    return with_axes(func(with_safe_padding(input, 0), weight, *args, **kwargs), axes)
 
 
 @rule("one_hot")
 def one_hot(func: Func, input: Tensor, num_classes: int = -1) -> Tensor:
-    return tag(func(filled(input, 0), num_classes), [*axes_of(input), ()])
+    return with_axes(func(filled(input, 0), num_classes), [*axes_of(input), ()])

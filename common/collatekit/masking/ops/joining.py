@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..axes import axis_of, has_batch, is_padded, real_mask, replaced
+from ..broadcasting import from_right, line_up
 from ..dispatch import apply
-from ..lining import from_right, line_up
 from ..samples import with_batch
 from ..table import Func, rule
-from ..tensor import axes_of, in_order, regrouped, shape_of, tag, without
+from ..tensor import axes_of, in_order, regrouped, require_fixed_dims, shape_of, with_axes
 
 
 @rule("cat concat concatenate", several=True)
@@ -31,14 +31,16 @@ def cat(func: Func, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = 
     joined = torch.cat(list(tensors), dim)
     axes[dim] = axis_of(sum(shape_of(x)[dim] for x in tensors))
     if not any(is_padded(axes_of(x)[dim]) for x in tensors[:-1]):
-        return tag(joined, axes)
+        return with_axes(joined, axes)
     masks = [real_mask(replaced(axes, [dim], axes_of(x)[dim]), [dim]) for x in tensors]
     rows = [max(mask.shape[d] for mask in masks) for d in range(ndim)]
     masks = [
         mask.expand([x.shape[d] if d == dim else n for d, n in enumerate(rows)])
         for mask, x in zip(masks, tensors, strict=True)
     ]
-    return regrouped(tag(joined, replaced(axes, [dim])), dim, axes[dim], torch.cat(masks, dim))
+    return regrouped(
+        with_axes(joined, replaced(axes, [dim])), dim, axes[dim], torch.cat(masks, dim)
+    )
 
 
 @rule("stack", several=True)
@@ -49,12 +51,12 @@ def stack(func: Func, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @rule("split chunk tensor_split split_with_sizes")
 def split(func: Func, input: Tensor, sections: Any = None, dim: int = 0, **kwargs: Any) -> Any:
     [sections] = kwargs.values() if sections is None else [sections]  # its name varies
-    axes = without(input, dim)
-    return tag(func(input, sections, dim), axes)
+    axes = require_fixed_dims(input, dim)
+    return with_axes(func(input, sections, dim), axes)
 
 
 @rule("unbind")
 def unbind(func: Func, input: Tensor, dim: int = 0) -> Any:
-    axes = without(input, dim)
+    axes = require_fixed_dims(input, dim)
     del axes[dim]
-    return tag(func(input, dim), axes)
+    return with_axes(func(input, dim), axes)

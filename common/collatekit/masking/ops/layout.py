@@ -12,7 +12,7 @@ from ..forward_pass import current_pass
 from ..reshaping import reshaped
 from ..samples import join, own_size, sample_count, samples_of
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import axes_of, dims_of, shape_of, tag
+from ..tensor import axes_of, dims_of, shape_of, with_axes
 from ..views import as_view_of
 
 
@@ -32,14 +32,14 @@ def listed_sizes(arguments: Sequence[Any]) -> list[Any]:
 def permute(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Each dim's size is its own number, so the result's shape tells where the dims went.
     order = func(torch.empty(tuple(range(input.dim())), device="cpu"), *args, **kwargs).shape
-    return tag(func(input, *args, **kwargs), [axes_of(input)[dim] for dim in order])
+    return with_axes(func(input, *args, **kwargs), [axes_of(input)[dim] for dim in order])
 
 
 @rule("unsqueeze unsqueeze_")
 def unsqueeze(func: Func, input: Tensor, dim: int) -> Tensor:
     result, axes = func(input, dim), list(axes_of(input))
     axes.insert(dim % result.dim(), ())
-    return tag(result, axes)
+    return with_axes(result, axes)
 
 
 @rule("squeeze squeeze_")
@@ -48,13 +48,13 @@ def squeeze(func: Func, input: Tensor, dim: Any = None) -> Tensor:
     if dim is None and is_ragged(*axes):
         dim = [d for d, axis in enumerate(axes) if not has_batch(axis)]
     gone = [d for d in dims_of(input, range(len(axes)) if dim is None else dim) if shape[d] == 1]
-    return tag(func(input, gone), [axis for d, axis in enumerate(axes) if d not in gone])
+    return with_axes(func(input, gone), [axis for d, axis in enumerate(axes) if d not in gone])
 
 
 @rule("view_as_real view_as_complex")
 def complex_pairs(func: Func, input: Tensor) -> Tensor:
     result = func(input)
-    return tag(result, [*axes_of(input), ()][: result.dim()])
+    return with_axes(result, [*axes_of(input), ()][: result.dim()])
 
 
 @rule("flatten ravel")
@@ -82,7 +82,7 @@ def reshape(func: Func, input: Tensor, *arguments: Any, shape: Any = None) -> Te
     wanted = tuple(axis_of(size) or (Part(int(size)),) for size in sizes)  # an Extent is no key
     axes, widths, is_direct = reshaped(before, tuple(input.shape), wanted)
     if is_direct:
-        return tag(input.reshape(widths), axes)
+        return with_axes(input.reshape(widths), axes)
     # A ragged dim is split, so each sample's rows begin somewhere else.
     rows = [
         row.reshape(

@@ -7,11 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..axes import has_batch, is_padded, is_ragged, real_mask, size_of
+from ..broadcasting import broadcast, line_up
 from ..dispatch import apply
 from ..extent import Extent
-from ..lining import broadcast, line_up
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import axes_of, checked_positions, filled, harmless, shape_of, tag, without
+from ..tensor import (
+    axes_of,
+    checked_positions,
+    filled,
+    require_fixed_dims,
+    shape_of,
+    with_axes,
+    with_safe_padding,
+)
 from .along import for_softmax
 
 
@@ -37,9 +45,9 @@ def by_position(func: Func, input: Tensor, target: Tensor, **options: Any) -> Te
     if names and "binary" not in func.__name__:
         raise UnsupportedOperation("is given weights")
     tensors, axes = broadcast([input, target, *(options[name] for name in names)])
-    input, target, *weights = map(harmless, tensors)
+    input, target, *weights = map(with_safe_padding, tensors)
     options |= dict(zip(names, weights, strict=True))
-    return _reduced(tag(func(input, target, reduction="none", **options), axes), reduction)
+    return _reduced(with_axes(func(input, target, reduction="none", **options), axes), reduction)
 
 
 @rule(F.cross_entropy, F.nll_loss, several=True)
@@ -58,18 +66,20 @@ def by_class(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tenso
         raise UnsupportedOperation("takes the samples for its classes")
     if is_padded(found["classes"]):  # it points at a position, as a question's answer does
         if is_soft or options.get("label_smoothing"):
-            without(input, 1)
+            require_fixed_dims(input, 1)
         input = for_softmax(input, [1])
     if is_soft:
-        return _reduced(tag(func(input, target, reduction="none", **options), axes), reduction)
-    target = filled(tag(target.view_as(target), axes), options["ignore_index"])
+        return _reduced(
+            with_axes(func(input, target, reduction="none", **options), axes), reduction
+        )
+    target = filled(with_axes(target.view_as(target), axes), options["ignore_index"])
     if is_padded(found["classes"]):
         is_ignored = target == options["ignore_index"]
-        counted = tag(target.masked_fill(is_ignored, 0), axes)
+        counted = with_axes(target.masked_fill(is_ignored, 0), axes)
         counted = checked_positions(counted, size_of(found["classes"]), input.shape[1])
         target = target.where(is_ignored, counted)
     result = func(input, target, reduction=reduction, **options)
-    return tag(result, axes) if reduction == "none" else result
+    return with_axes(result, axes) if reduction == "none" else result
 
 
 @rule(F.ctc_loss, several=True)
@@ -81,9 +91,9 @@ def ctc(func: Func, log_probs: Tensor, targets: Tensor, *lengths: Tensor, **opti
     [x, *own], found = line_up([log_probs, *lengths], names)
     if not has_batch(found["rows"]) or (is_ragged(*axes_of(targets)) and targets.dim() != 2):
         raise UnsupportedOperation("needs the batch in dim 1, and a row of targets for each sample")
-    frames, labels = (tag(n.view_as(n), [found["rows"]]) for n in own)
+    frames, labels = (with_axes(n.view_as(n), [found["rows"]]) for n in own)
     frames = checked_positions(frames, shape_of(x)[0] + 1, len(x) + 1)
     if targets.dim() == 2:
         labels = checked_positions(labels, shape_of(targets)[1] + 1, targets.shape[1] + 1)
     result = func(x, targets, frames, labels, **options)
-    return tag(result, [found["rows"]] * result.dim())
+    return with_axes(result, [found["rows"]] * result.dim())

@@ -9,8 +9,8 @@ from ..axes import has_batch, is_ragged
 from ..dispatch import untracked
 from ..extent import substitute
 from ..forward_pass import current_pass
-from ..table import QUESTIONS, UNGUARDED, Func, rule
-from ..tensor import Apart, Ragged, axes_of, harmless, shape_of, tag
+from ..table import READS_NO_VALUES, RUNS_MODEL_CODE, Func, rule
+from ..tensor import PerSample, Ragged, axes_of, shape_of, with_axes, with_safe_padding
 
 
 @rule(
@@ -46,7 +46,7 @@ def numel(func: Func, input: Tensor) -> Any:
 
 @rule("__repr__ __format__")
 def text(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> str:
-    if isinstance(input, Apart) or is_ragged(*axes_of(input)):
+    if isinstance(input, PerSample) or is_ragged(*axes_of(input)):
         return f"Ragged({input.dtype}, {list(shape_of(input))})"
     return func(input.as_subclass(Tensor), *args, **kwargs)
 
@@ -58,11 +58,11 @@ def register_hook(func: Func, input: Tensor, hook: Func) -> Any:
 
     def tracked(gradient: Tensor) -> Tensor | None:
         with untracked():
-            gradient = tag(gradient.view_as(gradient), axes)
+            gradient = with_axes(gradient.view_as(gradient), axes)
         if (result := hook(gradient)) is None:
             return None
         with untracked():
-            return harmless(tag(result.clone(), axes), 0).as_subclass(Tensor)
+            return with_safe_padding(with_axes(result.clone(), axes), 0).as_subclass(Tensor)
 
     return func(input, tracked if is_ragged(*axes) else hook)
 
@@ -75,5 +75,5 @@ def backward(func: Func, *args: Any, **kwargs: Any) -> None:
     func(*args, **kwargs)
 
 
-QUESTIONS.update([same_for_every_sample, size, length, numel, text])
-UNGUARDED.add(backward)
+READS_NO_VALUES.update([same_for_every_sample, size, length, numel, text])
+RUNS_MODEL_CODE.add(backward)

@@ -9,9 +9,17 @@ from torch import Tensor
 
 from ..._core.devices import send
 from ..axes import batch_total, is_padded, per_sample, real_mask
+from ..symbolic_sizes import is_tracing
 from ..table import Func, UnsupportedOperation, rule
-from ..tape import is_tracing
-from ..tensor import axes_of, cleared, dims_of, real_places, shape_of, tag, without
+from ..tensor import (
+    axes_of,
+    clear_padding,
+    dims_of,
+    real_places,
+    require_fixed_dims,
+    shape_of,
+    with_axes,
+)
 from .along import along
 
 
@@ -27,12 +35,12 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    axes = without(input, 1)
+    axes = require_fixed_dims(input, 1)
     settings = running_mean, running_var, weight, bias, training, momentum, eps
     if not (training and is_padded(*axes)):
-        return cleared(func(input, *settings), axes)
+        return clear_padding(func(input, *settings), axes)
     if is_tracing():  # a graph can't hold a list whose length changes
-        return tag(_by_masked_sums(input, *settings[:4], momentum, eps), axes)
+        return with_axes(_by_masked_sums(input, *settings[:4], momentum, eps), axes)
     # Torch's own BatchNorm on a list of the real pixels, so the running statistics are right too.
     pixels = input.movedim(1, -1)  # [B, H, W, C]
     real = real_places(input, [0, *range(2, input.dim())])
@@ -42,7 +50,7 @@ def batch_norm(
     result = flat.view(pixels.shape).movedim(-1, 1)
     # Back in the input's memory layout, and no view: an in-place ReLU on one slows autograd down.
     layout = torch.contiguous_format if input.is_contiguous() else torch.preserve_format
-    return tag(result.clone(memory_format=layout), axes)
+    return with_axes(result.clone(memory_format=layout), axes)
 
 
 def _by_masked_sums(
@@ -78,9 +86,9 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    axes, dims = without(input, 1), dims_of(input, range(2, input.dim()))
+    axes, dims = require_fixed_dims(input, 1), dims_of(input, range(2, input.dim()))
     if not is_padded(*axes[2:]):
-        return tag(F.group_norm(input, num_groups, weight, bias, eps), axes)
+        return with_axes(F.group_norm(input, num_groups, weight, bias, eps), axes)
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     mask = real_mask(axes, dims, x.device, x.dtype).unsqueeze(1)
     grouped = x.unflatten(1, (num_groups, -1))  # [B, G, C / G, H, W]
@@ -90,7 +98,7 @@ def group_norm(
     centred = (grouped - (grouped * mask).sum(within, keepdim=True) / count) * mask
     variance = centred.square().sum(within, keepdim=True) / count
     result = (centred * (variance + eps).rsqrt()).flatten(1, 2)
-    return tag(_affine(result, weight, bias).to(input.dtype), axes)
+    return with_axes(_affine(result, weight, bias).to(input.dtype), axes)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -125,10 +133,12 @@ def layer_norm(
     dims = range(-len(normalized_shape), 0)
     if any(axes_of(input)[dim] for dim in dims):
         return along(func, dims, (input, normalized_shape, *args), kwargs)
-    return tag(func(input, [int(n) for n in normalized_shape], *args, **kwargs), axes_of(input))
+    return with_axes(
+        func(input, [int(n) for n in normalized_shape], *args, **kwargs), axes_of(input)
+    )
 
 
 @rule("prelu")
 def prelu(func: Func, input: Tensor, weight: Tensor) -> Tensor:
-    axes = without(input, 1) if weight.numel() > 1 else axes_of(input)
-    return cleared(func(input, weight), axes)
+    axes = require_fixed_dims(input, 1) if weight.numel() > 1 else axes_of(input)
+    return clear_padding(func(input, weight), axes)

@@ -7,12 +7,20 @@ from torch import Tensor
 
 from ..._core.devices import send
 from ..axes import Axes, has_batch, is_padded, is_ragged, per_sample, real_mask
+from ..broadcasting import broadcast
 from ..counts import in_the_batch, is_for_the_batch
 from ..extent import Extent, substitute
-from ..lining import broadcast
 from ..samples import call_each, join
 from ..table import POSITIONWISE, Func, UnsupportedOperation, is_in_place, name_of, named, rule
-from ..tensor import Apart, Ragged, axes_of, can_clear_in_place, cleared, harmless, tag
+from ..tensor import (
+    PerSample,
+    Ragged,
+    axes_of,
+    can_clear_in_place,
+    clear_padding,
+    with_axes,
+    with_safe_padding,
+)
 from ..views import notes_on
 
 
@@ -22,7 +30,7 @@ def _forms(names: str) -> set[Func]:
 
 
 # These give finite gradients, and values that are hardly larger than what they get.
-GENTLE = _forms(
+FINITE_ON_PADDING = _forms(
     "neg negative abs sign floor ceil round trunc zero sin cos atan tanh sigmoid erf relu relu6 "
     "rrelu elu selu celu gelu silu mish softplus softsign hardtanh hardsigmoid hardswish "
     "hardshrink softshrink tanhshrink logsigmoid dropout dropout1d dropout2d dropout3d "
@@ -31,13 +39,13 @@ GENTLE = _forms(
     "zeros_like ones_like rand_like randn_like real imag conj"
 )
 # These could enlarge the padding, so it is cleared afterwards.
-TAME = _forms(
+NEEDS_CLEANUP = _forms(
     "add sub subtract rsub mul multiply square addcmul lerp clamp clamp_min clamp_max clip maximum "
     "minimum fill copy leaky_relu threshold normal uniform nan_to_num full_like empty_like complex "
     "polar masked_fill where"
 )
 # These could give NaN on the padding, or a NaN gradient, so they also get harmless values there.
-WILD = _forms(
+NEEDS_SAFE_INPUT = _forms(
     "addcdiv reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp "
     "tan asin acos atan2 sinh cosh atanh angle bernoulli"
 )
@@ -45,12 +53,12 @@ DIVISIONS = _forms("div divide true_divide truediv floor_divide floordiv remaind
 _TAKE_TENSORS = DIVISIONS | _forms("add sub mul pow eq ne lt le gt ge clamp clip where")
 
 
-@rule(*GENTLE, *TAME, *WILD, *DIVISIONS, several=True)
+@rule(*FINITE_ON_PADDING, *NEEDS_CLEANUP, *NEEDS_SAFE_INPUT, *DIVISIONS, several=True)
 def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
-    is_activation = func in GENTLE and len(values) - ("inplace" in kwargs) == 1
+    is_activation = func in FINITE_ON_PADDING and len(values) - ("inplace" in kwargs) == 1
     if is_activation and not notes_on(values[0]).is_cut:
-        return tag(func(*args, **kwargs), axes_of(values[0]))
+        return with_axes(func(*args, **kwargs), axes_of(values[0]))
     if func is torch.where and len(values) == 1:
         raise UnsupportedOperation("would list positions in the padding")
     given = [value for value in values if isinstance(value, Tensor)]
@@ -72,27 +80,30 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
 
     if not is_padded(*axes):
         result = call(*values)
-        return result if in_place and type(result) is not Ragged else tag(result, axes)
+        return result if in_place and type(result) is not Ragged else with_axes(result, axes)
 
     target = values[0]
-    may_grow = func not in GENTLE and has_batch(*axes)
+    may_grow = func not in FINITE_ON_PADDING and has_batch(*axes)
     is_careful = in_place and (
-        notes_on(target).is_cut or (may_grow and (func in WILD or not can_clear_in_place(target)))
+        notes_on(target).is_cut
+        or (may_grow and (func in NEEDS_SAFE_INPUT or not can_clear_in_place(target)))
     )
     if is_careful:
-        values[0] = tag(target.clone(), axes_of(target))
-    if func in WILD or func in DIVISIONS:
-        dividend = None if func in WILD else int(name_of(func).startswith("__r"))
+        values[0] = with_axes(target.clone(), axes_of(target))
+    if func in NEEDS_SAFE_INPUT or func in DIVISIONS:
+        dividend = None if func in NEEDS_SAFE_INPUT else int(name_of(func).startswith("__r"))
         values = [
-            harmless(value) if type(value) is Ragged and index != dividend else value
+            with_safe_padding(value) if type(value) is Ragged and index != dividend else value
             for index, value in enumerate(values)
         ]
     result = call(*values)
     if is_careful:
         target.copy_(result.where(real_mask(axes, device=target.device), target))
         return target
-    is_bounded = func in WILD and len(values) == 1  # and the backward pass of sqrt divides by it
-    return cleared(result, axes) if may_grow and not is_bounded else tag(result, axes)
+    is_bounded = (
+        func in NEEDS_SAFE_INPUT and len(values) == 1
+    )  # and the backward pass of sqrt divides by it
+    return clear_padding(result, axes) if may_grow and not is_bounded else with_axes(result, axes)
 
 
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
@@ -115,11 +126,11 @@ def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
 def convert(func: Func, input: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Tensor):
         raise UnsupportedOperation("makes a tensor of sizes")
-    if isinstance(input, Apart):
+    if isinstance(input, PerSample):
         args, kwargs = substitute((args, kwargs), Tensor, lambda other: other.new_empty(0))
         return join(call_each(func, (input, *args), kwargs))
     result = func(input, *args, **kwargs)
-    return result if isinstance(result, str) else tag(result, axes_of(input))
+    return result if isinstance(result, str) else with_axes(result, axes_of(input))
 
 
 @rule("__reduce_ex__ __deepcopy__")

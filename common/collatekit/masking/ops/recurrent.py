@@ -8,11 +8,11 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from ..._core.devices import send
 from ..axes import is_padded, real_mask
+from ..broadcasting import line_up
 from ..extent import substitute
-from ..lining import line_up
+from ..symbolic_sizes import Untraceable, is_tracing
 from ..table import Func, UnsupportedOperation, rule
-from ..tape import Untraceable, is_tracing
-from ..tensor import in_order, tag, without
+from ..tensor import in_order, require_fixed_dims, with_axes
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, several=True)
@@ -22,7 +22,7 @@ def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor
         raise UnsupportedOperation("is given a PackedSequence")
     if is_tracing():  # which torch.compile does nothing for either
         raise Untraceable("is recurrent")
-    without(input, -1)
+    require_fixed_dims(input, -1)
     time = int(batch_first)
     states = [state] if isinstance(state, Tensor) else state  # each [layers, rows, H]
     labels = [("rows", "time", "in") if batch_first else ("time", "rows", "in")]
@@ -45,4 +45,4 @@ def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor
         packed = PackedSequence(data, packed.batch_sizes)
         output, _ = pad_packed_sequence(packed, batch_first, total_length=x.shape[time])
         output, last = output.index_select(1 - time, back), [s.index_select(1, back) for s in last]
-    return tag(output, axes), *tag(last, [(), found["rows"], ()])
+    return with_axes(output, axes), *with_axes(last, [(), found["rows"], ()])

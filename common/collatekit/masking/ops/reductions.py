@@ -11,7 +11,7 @@ from ..._core.devices import send
 from ..axes import Axis, batch_total, has_batch, is_padded, is_ragged, per_sample, replaced
 from ..samples import call_each, join
 from ..table import Func, UnsupportedOperation, name_of, rule
-from ..tensor import axes_of, filled, harmless, real_places, shape_of, tag, zeroed
+from ..tensor import axes_of, filled, real_places, shape_of, with_axes, with_safe_padding, zeroed
 from ..views import notes_on
 from .pointwise import pointwise
 
@@ -46,7 +46,7 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         ndim = (result if isinstance(result, Tensor) else result[0]).dim()
         return kept if ndim == len(kept) else [a for d, a in enumerate(kept) if d not in dims]
 
-    x = harmless(input) if name in _STEEP else input
+    x = with_safe_padding(input) if name in _STEEP else input
     gives_places = name.startswith("arg") or (name in ("max", "min", "median") and (args or kwargs))
     order = kwargs.get("p", kwargs.get("ord", args[0] if args else None))
     if not is_padded(*gone):
@@ -73,7 +73,7 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     else:
         results = call_each(func, (input, *args), kwargs)
         return join(results, remaining(results[0]))
-    return tag(result, remaining(result))
+    return with_axes(result, remaining(result))
 
 
 @rule("max min", several=True)

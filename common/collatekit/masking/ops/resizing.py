@@ -13,9 +13,18 @@ from ..._core.devices import send
 from ..axes import Axis, Part, axis_of, has_batch, is_padded, per_sample, positions, replaced
 from ..extent import Extent, each, find, for_all, varies
 from ..samples import with_leading_batch
+from ..symbolic_sizes import widest_float
 from ..table import Func, name_of, rule
-from ..tape import widest_float
-from ..tensor import axes_of, dims_of, filled, harmless, in_order, shape_of, tag, take
+from ..tensor import (
+    axes_of,
+    dims_of,
+    filled,
+    in_order,
+    shape_of,
+    take,
+    with_axes,
+    with_safe_padding,
+)
 from .along import along
 from .reductions import reduction
 
@@ -32,7 +41,7 @@ def pad(
         for dim in dims:
             axes[dim] = axis_of(shape_of(x)[dim] + sum(amounts[dim]))
         x = filled(x, value, [dim for dim in dims if amounts[dim][1]])
-        x = tag(func(x, pad, mode, value), axes)
+        x = with_axes(func(x, pad, mode, value), axes)
     elif mode == "constant" and _can_shift(x, dims, amounts):
         for dim in dims:
             size, (before, after) = shape_of(x)[dim], amounts[dim]
@@ -40,10 +49,10 @@ def pad(
             places = steps - per_sample(before, axes_of(x))
             inside = send((places >= 0) & (places < per_sample(size, axes_of(x))), x.device)
             x = take(x, dim, places, axis)
-            x = tag(x.masked_fill(~inside, value), axes_of(x))
+            x = with_axes(x.masked_fill(~inside, value), axes_of(x))
     else:
         return along(func, dims, (input, pad, mode, value or None), {})
-    return x if abs(value) <= 1e4 else harmless(x, 0)
+    return x if abs(value) <= 1e4 else with_safe_padding(x, 0)
 
 
 def _can_shift(x: Tensor, dims: list[int], amounts: dict[int, Any]) -> bool:
@@ -86,7 +95,7 @@ def interpolate(func: Func, input: Tensor, size: Any = None, **options: Any) -> 
     x = in_order(x, dims)
     for dim, n, m in zip(dims, before, after, strict=True):
         x = _nearest(x, dim, n, m) if mode == "nearest" else _linear(x, dim, n, m, bool(corners))
-    return tag(x.to(dtype), axes_of(x))
+    return with_axes(x.to(dtype), axes_of(x))
 
 
 def _scaled(size: int, factor: float) -> int:
@@ -127,7 +136,7 @@ def _linear(x: Tensor, dim: int, n: Any, m: Any, corners: bool) -> Tensor:
     low, high = (take(x, dim, p.long(), axis) for p in (places, (places + 1).clamp(max=last)))
     wide = torch.promote_types(x.dtype, torch.float32)
     share = send(places.frac(), x.device, wide)
-    return tag(low.to(wide).lerp(high.to(wide), share), axes_of(low))
+    return with_axes(low.to(wide).lerp(high.to(wide), share), axes_of(low))
 
 
 def _with_batch(x: Tensor, sizes: Sequence[Any]) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..._core.devices import send
 from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, replaced
 from ..extent import Extent, each, for_all, substitute
+from ..symbolic_sizes import is_tracing, widest_float
 from ..table import Func, UnsupportedOperation, name_of, rule
-from ..tape import is_tracing, widest_float
-from ..tensor import axes_of, cleared, dims_of, filled, in_order, shape_of, tag, zeroed
+from ..tensor import axes_of, clear_padding, dims_of, filled, in_order, shape_of, with_axes, zeroed
 from ..views import note_cut
 from .layout import flatten
 from .reductions import reduction
@@ -39,7 +39,7 @@ def convolution(
     # Without padding of its own, a window that starts on a real output ends on a real pixel.
     x = zeroed(x) if reaches_out else x
     result = func(x, weight, bias, *_as_numbers(stride, padding, dilation, groups))
-    return (tag if reaches_out else cleared)(result, replaced(axes, [1]))
+    return (with_axes if reaches_out else clear_padding)(result, replaced(axes, [1]))
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -61,7 +61,7 @@ def transposed_convolution(
     x, dims = _with_channels(func, input)
     axes = _slide(x, output_size, dims, weight.shape[2:], stride, padding, dilation, extra)
     result = func(zeroed(x), weight, bias, stride, padding, extra, groups, dilation)
-    return tag(result, replaced(axes, [1]))
+    return with_axes(result, replaced(axes, [1]))
 
 
 @rule("max_pool1d max_pool2d max_pool3d")
@@ -79,14 +79,14 @@ def max_pool(
     if _is_global(x, dims, kernel_size, padding):  # not amax, which shares a tie's gradient out
         flat = filled(flatten(torch.flatten, x, dims[0]), -torch.inf, [-1])
         largest = flat.max(-1).values[(..., *[None] * len(dims))]
-        return tag(largest, replaced(axes_of(x), dims))
+        return with_axes(largest, replaced(axes_of(x), dims))
     settings = _as_numbers(kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     axes = _slide(x, _output_size, dims, *settings)
     if not (ceil_mode or _any(padding)):
-        return tag(func(x, *settings), axes)
+        return with_axes(func(x, *settings), axes)
     # Compiled, the backward pass fails on a window that holds only -inf.
     lowest = torch.finfo(x.dtype).min if is_tracing() else -torch.inf
-    pooled = tag(func(filled(x, lowest, dims), *settings), axes)
+    pooled = with_axes(func(filled(x, lowest, dims), *settings), axes)
     return filled(pooled, 1, dims)  # no -inf may stay behind
 
 
@@ -108,10 +108,10 @@ def average_pool(
     axes = _slide(input, _output_size, dims, *settings, 1, ceil_mode)
     x = zeroed(input, dims) if ceil_mode or _any(padding) else input
     if divisor_override is not None:
-        return tag(func(x, *settings, ceil_mode, count_include_pad, divisor_override), axes)
+        return with_axes(func(x, *settings, ceil_mode, count_include_pad, divisor_override), axes)
     pooled = func(x, *settings, ceil_mode, count_include_pad)
     if x is input or (count_include_pad and not ceil_mode):
-        return tag(pooled, axes)
+        return with_axes(pooled, axes)
 
     # A window at an image's edge counts fewer positions alone than it does in the batch.
     for dim in (dim for dim in dims if is_padded(axes_of(input)[dim])):
@@ -123,7 +123,7 @@ def average_pool(
             for size in (x.shape[dim], per_sample(shape_of(input)[dim], axes))
         )
         pooled = pooled * send(padded.to(widest_float()) / real, x.device, pooled.dtype)
-    return tag(pooled, axes)
+    return with_axes(pooled, axes)
 
 
 @rule(Tensor.unfold)
@@ -131,7 +131,7 @@ def unfold(func: Func, input: Tensor, dimension: int, size: int, step: int) -> T
     x = in_order(input, [dimension])
     axes = _slide(x, _output_size, dims_of(x, dimension), size, step, 0, 1, False)
     note_cut(x)
-    return tag(func(x, dimension, size, step), [*axes, ()])
+    return with_axes(func(x, dimension, size, step), [*axes, ()])
 
 
 def _output_size(size: int, kernel: int, step: int, pad: int, gap: int, ceil_mode: bool) -> int:

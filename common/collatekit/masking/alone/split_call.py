@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.nested import data_of, leaves, mapped
-from .._core.restoring import keeping_random_state
-from .axes import batch_dim
-from .dispatch import is_batch_norm_in_training, untracked
-from .extent import BatchSize, Extent
-from .plain_arguments import Reading, rows_of
-from .samples import sample_count, samples_of
-from .table import Call, Func, UnsupportedOperation
-from .tensor import Ragged
-from .trials import copied_arguments, on_trial
-from .views import check_fresh
+from ..._core.nested import data_of, leaves, mapped
+from ..._core.restoring import keeping_random_state
+from ..axes import batch_dim
+from ..dispatch import is_batch_norm_in_training, untracked
+from ..extent import BatchSize, Extent
+from ..plain_arguments import Reading, rows_of
+from ..samples import sample_count, samples_of
+from ..table import Call, Func, UnsupportedOperation
+from ..tensor import Ragged
+from ..trials import copied_arguments, on_trial
+from ..views import check_fresh
 
 
 class _NoBatchStatistics(TorchFunctionMode):

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from .._core.nested import mapped
-from ..containers import Padded, tight
-from .boundary import on_side, padded
-from .dispatch import untracked
-from .running import Runner
+from ..._core.nested import mapped
+from ...containers import Padded, tight
+from ..boundary import on_side, padded
+from ..dispatch import untracked
+from ..running import Runner
+from ..symbolic_sizes import Untraceable
+from ..table import Call, Func, UnsupportedOperation
+from ..trials import copied_arguments, on_trial
 from .state import State
 from .surroundings import Surroundings, executed_code
-from .table import Call, Func, UnsupportedOperation
-from .tape import Untraceable
 from .tracing import Graph, Slot, trace
-from .trials import copied_arguments, on_trial
 
 MOST_GRAPHS = 64
 

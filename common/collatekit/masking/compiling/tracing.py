@@ -9,16 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.nested import data_of, mapped
-from .._core.restoring import keeping_attributes, keeping_random_state
-from ..containers import Padded
-from .boundary import batch_first, new_pass, tracked
-from .dispatch import untracked
-from .extent import Extent
-from .forward_pass import forward_pass
-from .state import CONSTANT, State
-from .table import Call, Func, UnsupportedOperation, refusing
-from .tape import TAPE, Column, Numbers, Tape, Untraceable
+from ..._core.nested import data_of, mapped
+from ..._core.restoring import keeping_attributes, keeping_random_state
+from ...containers import Padded
+from ..attributes import CONSTANT
+from ..boundary import batch_first, new_pass, tracked
+from ..dispatch import untracked
+from ..extent import Extent
+from ..forward_pass import forward_pass
+from ..symbolic_sizes import TAPE, Column, Numbers, Tape, Untraceable
+from ..table import Call, Func, UnsupportedOperation, refusing
+from .state import State
 from .watching import watched
 
 Samples = list[tuple[Numbers, Numbers]]  # for each padded dim, a `Column`'s probes and far sizes

@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from .state import CONSTANT
+from ..attributes import CONSTANT
 
 Executed = dict[CodeType, dict[str, Any]]  # each function that ran, with its globals
 
 _MISSING = object()
 _CACHED_FUNCTION = type(cache(len))
-_LIBRARIES = {"torch", "numpy", __name__.rsplit(".", 2)[0], *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "numpy", __name__.rsplit(".", 3)[0], *sys.stdlib_module_names}
 
 
 def _is_the_users(module_name: Any) -> bool:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.nested import leaves
-from . import torch_private
-from .dispatch import untracked
-from .extent import find, substitute
-from .state import Attributes
-from .table import Call, Func, name_of, named
-from .tape import Untraceable
+from ..._core.nested import leaves
+from .. import torch_private
+from ..attributes import Attributes
+from ..dispatch import untracked
+from ..extent import find, substitute
+from ..symbolic_sizes import Untraceable
+from ..table import Call, Func, name_of, named
 
 _BYPASS_THE_TRACER = set(named("tolist numpy __array__ __dlpack__ register_hook retain_grad"))
 _BYPASS_THE_TRACER.add(Tensor.data.__set__)  # type: ignore[attr-defined]

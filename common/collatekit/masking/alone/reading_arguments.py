@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.nested import leaves
-from .axes import has_batch
-from .plain_arguments import MOST_READINGS, Path, Reading, readings, rows_of, value_at
+from ..._core.nested import leaves
+from ..axes import has_batch
+from ..plain_arguments import MOST_READINGS, Path, Reading, readings, rows_of, value_at
+from ..table import UnsupportedOperation
+from ..trials import same_outputs
 from .split_call import SplitCall
-from .table import UnsupportedOperation
-from .trials import same_outputs
 
 
 def find_reading(split: SplitCall) -> Reading:

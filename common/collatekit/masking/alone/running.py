@@ -5,20 +5,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.nested import leaves, mapped
-from .._core.restoring import keeping_random_state
-from .dealing import find_reading
-from .dispatch import untracked
-from .extent import Extent
-from .forward_pass import current_pass
-from .rejoining import rejoined
+from ..._core.nested import leaves, mapped
+from ..._core.restoring import keeping_random_state
+from ..dispatch import untracked
+from ..extent import Extent
+from ..forward_pass import current_pass
+from ..table import Call, Func, UnsupportedOperation
+from ..tensor import Ragged
+from ..torch_private import write_count
+from ..totals import FLOWS_BACK, Mixed, kind_of
+from ..trials import same_outputs
+from ..views import as_view_of, note_write
+from .joining_outputs import rejoined
+from .reading_arguments import find_reading
 from .split_call import SplitCall
-from .table import Call, Func, UnsupportedOperation
-from .tensor import Ragged
-from .torch_private import write_count
-from .totals import FLOWS_BACK, Mixed, kind_of
-from .trials import same_outputs
-from .views import as_view_of, note_write
 
 KEEPS_STATE = "a module that runs alone keeps state, which would flow from one sample to another"
 

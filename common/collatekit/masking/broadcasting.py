@@ -11,7 +11,7 @@ from .dispatch import apply
 from .extent import for_all
 from .samples import with_batch
 from .table import UnsupportedOperation
-from .tensor import Apart, axes_of, regrouped
+from .tensor import PerSample, axes_of, regrouped
 from .torch_private import in_backward_pass
 
 # Dims with one label meet. Negative ints label the dims that broadcast from the right.
@@ -37,12 +37,12 @@ def line_up(
     operands = tuple(zip(labels, map(axes_of, tensors), (x.shape for x in tensors), strict=True))
     # A hand-written backward meets gradients that are padded but not tracked.
     axes, moves = _plan(operands, in_backward_pass())
-    if not moves and Apart not in map(type, tensors):
+    if not moves and PerSample not in map(type, tensors):
         return tensors, axes
     result = []
     for index, (x, names) in enumerate(zip(tensors, labels, strict=True)):
         to_move = [label for operand, label in moves if operand == index]
-        if (to_move or isinstance(x, Apart)) and not has_batch(*axes_of(x)):
+        if (to_move or isinstance(x, PerSample)) and not has_batch(*axes_of(x)):
             x, names = _batched(x, names, axes)
         for label in to_move:
             x = regrouped(x, names.index(label), axes[label])

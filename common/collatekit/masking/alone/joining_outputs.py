@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .axes import Axis, axis_of, batch_dim, has_batch, is_padded, is_ragged, replaced
-from .dispatch import untracked
-from .extent import BatchSize, Extent
-from .forward_pass import current_pass
-from .samples import join, own_size
+from ..axes import Axis, axis_of, batch_dim, has_batch, is_padded, is_ragged, replaced
+from ..dispatch import untracked
+from ..extent import BatchSize, Extent
+from ..forward_pass import current_pass
+from ..samples import join, own_size
+from ..table import Call, Func, UnsupportedOperation
+from ..tensor import PerSample
+from ..torch_private import write_count
+from ..views import as_view_of, shares_memory
 from .split_call import SplitCall
-from .table import Call, Func, UnsupportedOperation
-from .tensor import Apart
-from .torch_private import write_count
-from .views import as_view_of, shares_memory
 
 
 def rejoined(split: SplitCall, place: int, results: Sequence[Any], is_root: bool) -> Any:
@@ -44,7 +44,7 @@ def rejoined(split: SplitCall, place: int, results: Sequence[Any], is_root: bool
         for x in split.tensors:
             if shares_memory(first, split.own[id(x)][0]) and not write_count(first):
                 as_view_of(x, joined)
-    if type(joined) is Apart and has_batch(*split.axes):
+    if type(joined) is PerSample and has_batch(*split.axes):
         current_pass().has_lost_the_batch_dim = True
     return joined
 

@@ -137,14 +137,14 @@ def is_tracing() -> bool:
     return TAPE.get() is not None
 
 
-def home() -> Any:
+def size_device() -> Any:
     """Where masks and counts are worked out: on the host, or in a graph on its device."""
     return tape.device if (tape := TAPE.get()) else "cpu"
 
 
 def widest_float() -> torch.dtype:
     """For the numbers that are worked out at `home()`."""
-    return _widest_float(torch.device(home()))
+    return _widest_float(torch.device(size_device()))
 
 
 def _widest_float(device: torch.device) -> torch.dtype:
