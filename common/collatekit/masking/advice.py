@@ -14,7 +14,7 @@ from .forward_pass import forward_pass
 from .intercepting import intercepted
 from .running import Runner
 from .table import Call, Func, UnsupportedOperation, refusing
-from .trials import copied_arguments, on_trial
+from .trials import copied_arguments, trial_run
 
 
 def explained(error: UnsupportedOperation, runner: Runner, call: Call) -> UnsupportedOperation:
@@ -44,7 +44,7 @@ def _fix(runner: Runner, call: Call) -> str:
         choices = [_with_their_like(runner.model, needed), needed, *choices]
     for names in dict.fromkeys(choices):
         try:
-            with on_trial(runner.model, call, torch.is_grad_enabled()):
+            with trial_run(runner.model, call, torch.is_grad_enabled()):
                 Runner(runner.model, names).run(copied_arguments(call))
         except Exception as error:
             failure = str(error)
@@ -71,7 +71,7 @@ def _refused_modules(runner: Runner, call: Call) -> tuple[str, ...]:
 
     model, tracked = runner.model, enter(copied_arguments(call))
     modules = dict(model.named_modules())
-    with on_trial(model, call), forward_pass(new_pass(tracked)), intercepted(modules, attempt):
+    with trial_run(model, call), forward_pass(new_pass(tracked)), intercepted(modules, attempt):
         leave(runner.forward(tracked))
     return _outermost(needed)
 

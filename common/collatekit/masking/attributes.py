@@ -15,7 +15,7 @@ CONSTANT = (numbers.Number, str, Enum, torch.dtype, torch.device, type(None))
 _SCALARS = {bool, int, float, str, type(None)}
 
 
-class Attributes:
+class AttributeSnapshot:
     """A model's tensors, and a key for all else that its modules hold. Read it in `untracked()`."""
 
     def __init__(self, model: nn.Module) -> None:

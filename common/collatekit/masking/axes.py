@@ -19,13 +19,13 @@ from torch import Tensor
 
 from .._core.devices import send
 from .extent import BatchSize, Extent
-from .symbolic_sizes import TAPE, Column, size_device, widest_float
+from .symbolic_sizes import RECORDER, SymbolicSize, size_device, widest_float
 from .table import UnsupportedOperation
 
 
 class Part(NamedTuple):
     width: int  # in the padded tensor
-    sizes: Any = ()  # each sample's own, if it is ragged: a tuple, or a traced `Column`
+    sizes: Any = ()  # each sample's own, if it is ragged: a tuple, or a traced `SymbolicSize`
     is_batch: bool = False
     is_padded: bool = False  # a part is ragged, but not padded, if its sizes happen to be equal
 
@@ -61,7 +61,7 @@ def size_of(axis: Axis) -> Any:
 def width_of(size: Any) -> Any:
     if type(size) is not Extent:
         return size
-    return size.values.widest if type(size.values) is Column else max(size.values)
+    return size.values.widest if type(size.values) is SymbolicSize else max(size.values)
 
 
 @lru_cache(maxsize=256)
@@ -116,14 +116,14 @@ def per_sample(number: Any, axes: Axes) -> Tensor:
 def batch_total(count: Any) -> Any:
     """The real positions of all samples, from a `count` that has B in it, as `numel()` has."""
     batch_size = len(count.values)
-    total = _as_tensor(count).sum() if type(count.values) is Column else sum(count.values)
+    total = _as_tensor(count).sum() if type(count.values) is SymbolicSize else sum(count.values)
     divide = operator.truediv if isinstance(count, float) else operator.floordiv
     return divide(total, batch_size)
 
 
 def _as_tensor(number: Any) -> Tensor:
     """[B]. Sizes enter tensors only here."""
-    if type(number.values) is Column:
+    if type(number.values) is SymbolicSize:
         return number.values.tensor
     dtype = widest_float() if isinstance(number, float) else None
     return torch.tensor(number.values, dtype=dtype, device=size_device())
@@ -137,7 +137,7 @@ def real_mask(
 ) -> Tensor:
     """1 where `dims` hold no padding, shaped to broadcast. Don't write to it."""
     chosen = range(len(axes)) if dims is None else tuple(dims)
-    era = torch.is_inference_mode_enabled(), TAPE.get()  # a mask from one is no use in another
+    era = torch.is_inference_mode_enabled(), RECORDER.get()  # a mask from one is no use in another
     return _real_mask(tuple(axes), chosen, device or size_device(), dtype, era)
 
 

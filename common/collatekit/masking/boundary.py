@@ -10,11 +10,11 @@ from .._core.nested import leaves, mapped
 from ..containers import Padded
 from ..rules import Pad
 from .axes import axis_of, batch_dim, is_ragged, real_mask, size_of
-from .counts import as_one_number, is_for_the_batch
+from .counts import as_one_number, counts_whole_batch
 from .dispatch import untracked
 from .extent import BatchSize, Extent
 from .forward_pass import ForwardPass, current_pass
-from .plain_arguments import readings
+from .plain_arguments import possible_batch_dims
 from .samples import sample_count, with_batch
 from .table import Call, UnsupportedOperation
 from .tensor import PerSample, Ragged, axes_of, filled, in_order, with_axes
@@ -34,7 +34,9 @@ def enter(call: Call) -> Call:
 def new_pass(call: Call, **settings: Any) -> ForwardPass:
     """For arguments that have entered."""
     count = sample_count([next(x for x in leaves(call) if isinstance(x, Ragged))])
-    return ForwardPass(count, may_know_batch_size=len(readings(call, count)) > 1, **settings)
+    return ForwardPass(
+        count, may_know_batch_size=len(possible_batch_dims(call, count)) > 1, **settings
+    )
 
 
 def on_side(batch: Padded, side: str) -> Padded:
@@ -80,7 +82,7 @@ def leave(output: Any) -> Any:
 
 
 def _is_count(x: Any) -> bool:
-    return type(x) is Extent and x.counts_batch and (x.uniform or is_for_the_batch(x))
+    return type(x) is Extent and x.counts_batch and (x.uniform or counts_whole_batch(x))
 
 
 def to_padded(x: Any) -> Any:

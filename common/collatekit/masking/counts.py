@@ -15,14 +15,14 @@ from .symbolic_sizes import widest_float
 from .table import UnsupportedOperation
 
 
-def is_for_the_batch(count: Extent, meets_samples: bool = False) -> bool:
+def counts_whole_batch(count: Extent, meets_samples: bool = False) -> bool:
     """Not `x.numel() / x.size(0)`. Nor `x.numel() / len(x)`, if each sample is divided by it."""
     if count.uniform or not count.counts_batch:
         return False
     return not _agree(count, count.alone(divisors_too=meets_samples))
 
 
-def in_the_batch(count: Any, meets_samples: bool = False) -> Any:
+def whole_batch_count(count: Any, meets_samples: bool = False) -> Any:
     """The one number that `count` is for the whole batch."""
     alone, batch_size = count.alone(divisors_too=False), len(count.values)
     if _agree(count, alone * batch_size):
@@ -40,7 +40,7 @@ def in_the_batch(count: Any, meets_samples: bool = False) -> Any:
 def as_one_number(number: Any) -> Any:
     if type(number) is not Extent:
         return number
-    return in_the_batch(number) if is_for_the_batch(number) else number.single()
+    return whole_batch_count(number) if counts_whole_batch(number) else number.single()
 
 
 def _agree(first: Extent, second: Extent) -> bool:

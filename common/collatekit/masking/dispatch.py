@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from . import table, torch_private, totals
 from .axes import has_batch, is_padded, is_ragged
-from .counts import is_for_the_batch
+from .counts import counts_whole_batch
 from .extent import BatchSize, Extent, find, substitute, varies
 from .forward_pass import current_pass
 from .samples import call_each, join, make_per_sample, sample_count, samples_of
@@ -57,7 +57,7 @@ def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:  # if the call itself is at fault, it fails again below
         if ragged and _has_batch(tracked):
             raise
-        if any(type(x) is Extent and is_for_the_batch(x) for x in ragged):
+        if any(type(x) is Extent and counts_whole_batch(x) for x in ragged):
             raise
         if error in (refusals := table.REFUSALS.get([])):
             refusals.remove(error)  # type: ignore[arg-type]

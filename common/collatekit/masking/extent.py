@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .forward_pass import current_pass, in_forward_pass
-from .symbolic_sizes import Column
+from .symbolic_sizes import SymbolicSize
 from .table import UnsupportedOperation
 from .torch_private import function_mode_is_on, in_backward_pass
 
@@ -28,7 +28,7 @@ class Extent:
     __slots__ = ("formula", "is_key", "origin", "values")
 
     def __init__(self, values: Any, origin: Any = ()) -> None:
-        self.values: Any = values if type(values) is Column else tuple(values)
+        self.values: Any = values if type(values) is SymbolicSize else tuple(values)
         self.origin = origin  # the merged axis that it was read from
         self.formula: Any = None  # the function and its operands, if the batch size is among them
         self.is_key = False
@@ -54,11 +54,13 @@ class Extent:
     @property
     def examples(self) -> tuple[Any, ...]:
         """To tell the type, and for messages."""
-        return self.values.probes if type(self.values) is Column else self.values
+        return self.values.examples if type(self.values) is SymbolicSize else self.values
 
     @property
     def uniform(self) -> bool:
-        return self.values.uniform if type(self.values) is Column else len(set(self.values)) == 1
+        return (
+            self.values.uniform if type(self.values) is SymbolicSize else len(set(self.values)) == 1
+        )
 
     def map(self, function: Callable[[Any], Any]) -> "Extent":
         return each(function, self)
@@ -66,7 +68,9 @@ class Extent:
     def single(self) -> Any:
         """The number that all samples share. Python code can't go two ways at once."""
         first = self.examples[0]
-        if not (self.values.is_always(first) if type(self.values) is Column else self.uniform):
+        if not (
+            self.values.is_always(first) if type(self.values) is SymbolicSize else self.uniform
+        ):
             raise UnsupportedOperation(
                 f"needs one number from a tensor's shape, and the samples give {self!r}"
             )
@@ -138,9 +142,9 @@ def each(function: Callable[..., Any], *numbers: Any) -> Any:
         return function(*numbers)
     if len(set(map(len, columns))) > 1:
         raise UnsupportedOperation(f"needs one batch, and gets {' and '.join(map(repr, numbers))}")
-    if all(type(column) is Column for column in columns):
+    if all(type(column) is SymbolicSize for column in columns):
         operands = [n.values if type(n) is Extent else n for n in numbers]
-        result = Extent(columns[0].tape.record(function, operands))
+        result = Extent(columns[0].recorder.record(function, operands))
     else:
         rows = (n.values if type(n) is Extent else repeat(n) for n in numbers)
         result = Extent(map(function, *rows))
@@ -205,7 +209,7 @@ def for_all(condition: Any) -> bool:
     if type(condition) is not Extent:
         return bool(condition)
     values = condition.values
-    return values.is_always(True) if type(values) is Column else all(values)
+    return values.is_always(True) if type(values) is SymbolicSize else all(values)
 
 
 def varies(size: Any) -> bool:

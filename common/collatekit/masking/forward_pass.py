@@ -24,8 +24,8 @@ class ForwardPass:
     # The rest is for totals.py.
     mixed: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
     has_read_a_total: bool = False
-    numbers_used_since: list[float] = field(default_factory=list)
-    nudge: float | None = None
+    numbers_after_total: list[float] = field(default_factory=list)
+    perturbation: float | None = None
 
     @property
     def may_guess_the_batch_dim(self) -> bool:

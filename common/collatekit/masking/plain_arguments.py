@@ -24,7 +24,7 @@ Reading = dict[Path, int]  # the values that have a row per sample, and the dim 
 MOST_READINGS = 64
 
 
-def readings(call: Call, count: int) -> list[Reading]:
+def possible_batch_dims(call: Call, count: int) -> list[Reading]:
     """The likeliest first, which deals out all that it can. Over `MOST_READINGS`, some are cut."""
     arguments = {(side, key): x for side in (0, 1) for key, x in fields_of(call[side]).items()}
     return _combined(arguments, count) if count > 1 else [{}]

@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from . import totals
-from .alone.running import KEEPS_STATE, objects_in, run_alone
-from .attributes import Attributes
+from .alone.running import KEEPS_STATE, mutable_objects, run_alone
+from .attributes import AttributeSnapshot
 from .boundary import enter, leave, new_pass
 from .dispatch import EscapeGuard, RouteSizes, untracked
 from .forward_pass import ForwardPass, forward_pass
 from .intercepting import intercepted
 from .table import Call, Func, UnsupportedOperation, refusing
 from .torch_private import write_count
-from .trials import copied_arguments, on_trial, same_outputs
+from .trials import copied_arguments, same_outputs, trial_run
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Runner:
         key = "the order doesn't matter", self.model.training
         before = None if key in self.learned else self._kept_by_alone_modules()
         output, notes = self._one_pass(call)
-        if notes.numbers_used_since:
+        if notes.numbers_after_total:
             self._check_totals_in_python(call, notes)
         if before is not None and before[0] != self._kept_by_alone_modules()[0]:
             self._check_order(call, key)
@@ -58,9 +58,9 @@ class Runner:
             return leave(refusing(self.run_tracked, tracked)), notes
 
     def _trial(self, call: Call, **settings: Any) -> tuple[Any, ForwardPass] | None:
-        if objects_in(enter(call)):
+        if mutable_objects(enter(call)):
             return None  # it might write to one
-        with on_trial(self.model, call), suppress(Exception):
+        with trial_run(self.model, call), suppress(Exception):
             return self._one_pass(copied_arguments(call), **settings)
         return None
 
@@ -70,10 +70,12 @@ class Runner:
         If the numbers that the samples then meet keep changing with it, it has flowed back into
         them. One change may just be the other branch of an `if`.
         """
-        if (key := ("numbers are constant", len(notes.numbers_used_since))) in self.learned:
+        if (key := ("numbers are constant", len(notes.numbers_after_total))) in self.learned:
             return
-        trials = (self._trial(call, nudge=nudge) for nudge in (0, 1e-6, 1e-3, 1, 2))
-        if len({repr(trial[1].numbers_used_since) for trial in trials if trial}) > 2:
+        trials = (
+            self._trial(call, perturbation=perturbation) for perturbation in (0, 1e-6, 1e-3, 1, 2)
+        )
+        if len({repr(trial[1].numbers_after_total) for trial in trials if trial}) > 2:
             raise UnsupportedOperation(f"a number from .item() or float() {totals.FLOWS_BACK}")
         self.learned[key] = True
 
@@ -88,9 +90,9 @@ class Runner:
         if forwards and forwards[1].batch_size > 1:
             self.learned[key] = True
 
-    def _kept_by_alone_modules(self) -> tuple[list[Any], list[Attributes]]:
+    def _kept_by_alone_modules(self) -> tuple[list[Any], list[AttributeSnapshot]]:
         """A summary to compare, and the values themselves, so that no id is used again."""
         with untracked():
-            kept = [Attributes(self.model.get_submodule(name)) for name in self.alone]
+            kept = [AttributeSnapshot(self.model.get_submodule(name)) for name in self.alone]
             writes = [(id(x), write_count(x)) for each in kept for x in each.tensors]
         return [*(each.settings for each in kept), writes], kept

@@ -65,7 +65,7 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
     kind = kind_of(tensors, notes)
     if kind in (Mixed.COUNT, Mixed.TOTAL) and func in _TO_PYTHON:
         notes.has_read_a_total = True
-        args = (_nudged(args[0], notes.nudge), *args[1:])
+        args = (_nudged(args[0], notes.perturbation), *args[1:])
 
     result = call(func, args, kwargs)
     outputs = find([args[:1] if is_in_place(func, kwargs) else result], Tensor)
@@ -73,7 +73,7 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
     may_pass_numbers_on = func in _TO_TENSOR or (reaches_samples and _is_arithmetic(func))
     if notes.has_read_a_total and may_pass_numbers_on:
         numbers = [x for x in leaves((args, kwargs)) if type(x) is not Extent]
-        notes.numbers_used_since += [float(x) for x in numbers if isinstance(x, Real)]
+        notes.numbers_after_total += [float(x) for x in numbers if isinstance(x, Real)]
     if reaches_samples:
         _check(func, kind, outputs)
     elif kind := _kind_of_result(func, args, kwargs, tensors, kind):
@@ -107,11 +107,11 @@ def _mark(x: Tensor, kind: Mixed, notes: ForwardPass) -> None:
     notes.mixed[storage_of(x)] = Mixed.TOTAL if is_float_now else kind
 
 
-def _nudged(total: Tensor, nudge: float | None) -> Tensor:
-    if nudge is None or total.dtype == torch.bool:
+def _nudged(total: Tensor, perturbation: float | None) -> Tensor:
+    if perturbation is None or total.dtype == torch.bool:
         return total
     precise = total.detach().cpu().double()
-    moved = precise + nudge * (1 + precise.abs())
+    moved = precise + perturbation * (1 + precise.abs())
     return moved if total.is_floating_point() else moved.to(total.dtype)
 
 

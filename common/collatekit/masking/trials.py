@@ -18,7 +18,7 @@ _ONE_TRIAL_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
-def on_trial(model: nn.Module, call: Call, gradients: bool = False) -> Iterator[None]:
+def trial_run(model: nn.Module, call: Call, gradients: bool = False) -> Iterator[None]:
     """What runs inside leaves no trace in the model's attributes, random numbers or refusals."""
     with _ONE_TRIAL_AT_A_TIME, ExitStack() as stack:
         stack.enter_context(keeping_random_state(data_of(call)))

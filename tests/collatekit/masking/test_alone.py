@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from collatekit import Pad, Padded, UnsupportedOperation, masked
-from collatekit.masking.trials import on_trial
+from collatekit.masking.trials import trial_run
 
 from ..helpers import slow
 from .helpers import Model, assert_exact_in_time, assert_same, pad_time, sequences
@@ -389,7 +389,7 @@ def test_a_trial_leaves_the_generator_of_the_batchs_device_as_it_was(monkeypatch
     monkeypatch.setattr(torch.random, "fork_rng", fork)
     with FakeTensorMode():
         x = torch.empty(2, device="cuda:1")
-    with on_trial(nn.Identity(), ((x,), {})):
+    with trial_run(nn.Identity(), ((x,), {})):
         assert ([torch.device("cuda:1")], "cuda") in forked
 
 

@@ -24,7 +24,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from collatekit import Pad, Padded, UnsupportedOperation, masked
-from collatekit.masking import compiling, tape
+from collatekit.masking import symbolic_sizes
+from collatekit.masking.compiling import compiler
 
 from ..helpers import slow, slow_except
 from .helpers import NETS, Encoder, Model, Net, images, pad, sequences, tokens, unsettle
@@ -281,7 +282,7 @@ def test_a_graph_has_no_float64_on_a_device_that_lacks_it(monkeypatch):
         dtypes.update(value.dtype for value in values if isinstance(value, torch.Tensor))
         return graph
 
-    monkeypatch.setattr(tape, "DEVICES_WITHOUT_FLOAT64", {"cpu"})
+    monkeypatch.setattr(symbolic_sizes, "DEVICES_WITHOUT_FLOAT64", {"cpu"})
     dtypes, data = set(), [batch.to(torch.float32) for batch in batches()]
     assert_as_uncompiled(Net(forward), data, {"backend": backend}, tolerance=1e-4)
     assert torch.float32 in dtypes
@@ -438,7 +439,7 @@ def test_a_module_that_runs_alone_and_a_recurrent_layer_are_not_compiled():
 
 
 def test_ever_new_shapes_stop_being_compiled_and_the_warning_says_how_to_have_few(monkeypatch):
-    monkeypatch.setattr(compiling, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(compiler, "MOST_GRAPHS", 2)
     backend, data = Backend(), [batches(1, size)[0] for size in (8, 9, 10, 11, 8)]
     with pytest.warns(UserWarning, match=r"BucketBatchSampler\(shapes=8\)"):
         assert_as_uncompiled(small_net(), data, {"backend": backend})

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._core.nested import leaves
 from ..axes import has_batch
-from ..plain_arguments import MOST_READINGS, Path, Reading, readings, rows_of, value_at
+from ..plain_arguments import MOST_READINGS, Path, Reading, possible_batch_dims, rows_of, value_at
 from ..table import UnsupportedOperation
 from ..trials import same_outputs
 from .split_call import SplitCall
@@ -42,7 +42,7 @@ def _is_padded(rows: Tensor, sizes: tuple[int, ...]) -> bool:
 
 
 def _reading(split: SplitCall) -> Reading:
-    possible = readings(split.call, split.count) if has_batch(*split.axes) else [{}]
+    possible = possible_batch_dims(split.call, split.count) if has_batch(*split.axes) else [{}]
     if len(possible) == 1:
         return possible[0]
     key = "reading", *(tuple(reading.items()) for reading in possible)

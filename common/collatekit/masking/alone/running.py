@@ -28,7 +28,7 @@ def run_alone(
 ) -> Any:
     if not any(isinstance(x, Ragged | Extent) for x in leaves(call)):
         return forward(*call[0], **call[1])
-    if shared := objects_in(call):
+    if shared := mutable_objects(call):
         raise UnsupportedOperation(f"the samples would share one {type(shared[0]).__name__}")
     split = SplitCall(module, forward, learned, call)
     split.reading = find_reading(split)
@@ -49,7 +49,7 @@ def run_alone(
     return mapped(outputs[0], lambda _: next(joined))
 
 
-def objects_in(call: Call) -> list[Any]:
+def mutable_objects(call: Call) -> list[Any]:
     """The arguments that a module could change, and that can't be copied, such as a cache."""
     values = [x for x in leaves(call) if not isinstance(x, Tensor | int | str | Enum)]
     return [x for x in values if hasattr(x, "__dict__") and not callable(x)]

@@ -16,7 +16,7 @@ from ..plain_arguments import Reading, rows_of
 from ..samples import sample_count, samples_of
 from ..table import Call, Func, UnsupportedOperation
 from ..tensor import Ragged
-from ..trials import copied_arguments, on_trial
+from ..trials import copied_arguments, trial_run
 from ..views import check_fresh
 
 
@@ -84,7 +84,7 @@ class SplitCall:
 
     def trial(self, *calls: Call, in_eval: bool = False) -> list[Any] | None:
         """The outputs of the last of `calls`, or None if the module can't take them."""
-        with on_trial(self.module, calls[0]):
+        with trial_run(self.module, calls[0]):
             for module in self.module.modules() if in_eval else ():
                 module.training = False  # not eval(), which may be overridden to merge weights
             try:

@@ -15,7 +15,7 @@ from ..dispatch import untracked
 from ..running import Runner
 from ..symbolic_sizes import Untraceable
 from ..table import Call, Func, UnsupportedOperation
-from ..trials import copied_arguments, on_trial
+from ..trials import copied_arguments, trial_run
 from .state import State
 from .surroundings import Surroundings, executed_code
 from .tracing import Graph, Slot, trace
@@ -50,7 +50,7 @@ class Compiler:
                 aligned = mapped(call, lambda x: on_side(x, "right") if type(x) is Padded else x)
                 state = State(model, aligned)
             graph = self._graph(runner, aligned, state)
-            if graph is None or (values := graph.tape.replay(state.sizes())) is None:
+            if graph is None or (values := graph.recorder.replay(state.sizes())) is None:
                 raise UnsupportedOperation("this batch's sizes take another way than the graph")
         except UnsupportedOperation as error:
             reason, is_lasting = str(error), isinstance(error, Untraceable)
@@ -95,7 +95,7 @@ class Compiler:
 
 def _surroundings(runner: Runner, call: Call) -> Surroundings:
     """From a pass that isn't traced, which also fills the caches that the model makes lazily."""
-    with on_trial(runner.model, call, torch.is_grad_enabled()), executed_code() as executed:
+    with trial_run(runner.model, call, torch.is_grad_enabled()), executed_code() as executed:
         runner.run(copied_arguments(call))
     return Surroundings(runner.model, executed)
 
@@ -104,7 +104,7 @@ def _run(graph: Graph, state: State, values: Any) -> Any:
     device = state.device.type
     can_cast = torch.amp.is_autocast_available(device)
     with torch.autocast(device, enabled=False) if can_cast else nullcontext():  # it has its casts
-        results = graph.function(*graph.tape.tensors(values), *state.tensors)
+        results = graph.function(*graph.recorder.tensors(values), *state.tensors)
 
     def result(slot: Any) -> Any:
         if type(slot) is not Slot:

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from ..._core.nested import leaves, mapped
 from ...containers import Padded
-from ..attributes import CONSTANT, Attributes
+from ..attributes import CONSTANT, AttributeSnapshot
 from ..symbolic_sizes import Untraceable
 from ..table import Call
 from ..torch_private import has_hooks
 
 
-class State(Attributes):
+class State(AttributeSnapshot):
     """The same for a whole call: with its arguments, and torch's modes."""
 
     def __init__(self, model: nn.Module, call: Call) -> None:

@@ -17,26 +17,28 @@ from ..boundary import batch_first, new_pass, tracked
 from ..dispatch import untracked
 from ..extent import Extent
 from ..forward_pass import forward_pass
-from ..symbolic_sizes import TAPE, Column, Numbers, Tape, Untraceable
+from ..symbolic_sizes import RECORDER, Numbers, SizeRecorder, SymbolicSize, Untraceable
 from ..table import Call, Func, UnsupportedOperation, refusing
 from .state import State
 from .watching import watched
 
-Samples = list[tuple[Numbers, Numbers]]  # for each padded dim, a `Column`'s probes and far sizes
+Samples = list[
+    tuple[Numbers, Numbers]
+]  # for each padded dim, a `SymbolicSize`'s probes and far sizes
 
 
 @dataclass
 class Graph:
-    """`function` takes the tape's tensors and then the state's, and gives the output's tensors."""
+    """`function` takes the sizes and then the state's tensors, and gives the output's."""
 
     function: Func
-    tape: Tape
+    recorder: SizeRecorder
     output: Any  # with a `Slot` for each tensor
     objects: list[Any]
 
 
 class Slot:
-    def __init__(self, index: int, sizes: dict[int, Column]) -> None:
+    def __init__(self, index: int, sizes: dict[int, SymbolicSize]) -> None:
         self.index, self.sizes = index, sizes
 
 
@@ -46,7 +48,7 @@ def trace(run: Func, model: nn.Module, call: Call, state: State) -> Graph:
         failure = UnsupportedOperation("it goes another way for each batch's sizes")
         try:
             graph = _trace(run, model, call, state, samples)
-            if graph.tape.replay(state.sizes()) is not None:
+            if graph.recorder.replay(state.sizes()) is not None:
                 return graph
         except Untraceable as error:
             failure = error
@@ -83,14 +85,14 @@ def _draw(width: int, seed: str, least: float, stride: int) -> tuple[Numbers, Nu
 def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Samples) -> Graph:
     from torch.fx.experimental.proxy_tensor import make_fx  # which takes seconds
 
-    tape, columns = Tape(state.device), iter(samples)
-    graph = Graph(run, tape, None, state.objects)
+    recorder, columns = SizeRecorder(state.device), iter(samples)
+    graph = Graph(run, recorder, None, state.objects)
     results: list[Tensor] = []
 
     def enter(x: Any, tensors: list[Tensor]) -> Any:
         if type(x) is not Padded:
             return state.swapped(x, tensors)
-        sizes = [Extent(tape.start(len(x), *next(columns))) for _ in x.dims]
+        sizes = [Extent(recorder.start(len(x), *next(columns))) for _ in x.dims]
         return tracked(state.swapped(x.data, tensors), x._axes, sizes)
 
     def leave(x: Any) -> Any:
@@ -103,7 +105,7 @@ def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Sampl
         return Slot(len(results) - 1, {dim: size.values for dim, size in sizes.items()})
 
     def forward(*inputs: Tensor) -> list[Tensor]:
-        tensors = list(inputs[len(tape.dtypes) :])
+        tensors = list(inputs[len(recorder.dtypes) :])
         with untracked():
             own = mapped(call, lambda x: enter(x, tensors))
             notes = new_pass(own)
@@ -117,14 +119,14 @@ def _trace(run: Func, model: nn.Module, call: Call, state: State, samples: Sampl
 
     with untracked():  # the tracer runs the model for real, and that may write to them
         copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in state.tensors]
-    token = TAPE.set(tape)
+    token = RECORDER.set(recorder)
     try:
         with keeping_random_state(data_of(state.batches)):
             # With no table at all, it would leave `detach` out.
             module = refusing(
-                make_fx(forward, decomposition_table={}), *tape.stand_ins.values(), *copies
+                make_fx(forward, decomposition_table={}), *recorder.stand_ins.values(), *copies
             )
     finally:
-        TAPE.reset(token)
+        RECORDER.reset(token)
     graph.function = module.forward
     return graph

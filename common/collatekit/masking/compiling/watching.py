@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._core.nested import leaves
 from .. import torch_private
-from ..attributes import Attributes
+from ..attributes import AttributeSnapshot
 from ..dispatch import untracked
 from ..extent import find, substitute
 from ..symbolic_sizes import Untraceable
@@ -29,7 +29,7 @@ def watched(model: nn.Module, call: Call) -> Iterator[None]:
 
     def facts() -> dict[str, Any]:
         with untracked():
-            held = Attributes(model)
+            held = AttributeSnapshot(model)
         return {
             "it changes an attribute of a module": (held.settings, list(map(id, held.tensors))),
             "it changes an argument": list(map(id, leaves(call))),

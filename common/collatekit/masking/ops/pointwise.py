@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._core.devices import send
 from ..axes import Axes, has_batch, is_padded, is_ragged, per_sample, real_mask
 from ..broadcasting import broadcast
-from ..counts import in_the_batch, is_for_the_batch
+from ..counts import counts_whole_batch, whole_batch_count
 from ..extent import Extent, substitute
 from ..samples import call_each, join
 from ..table import POSITIONWISE, Func, UnsupportedOperation, is_in_place, name_of, named, rule
@@ -108,8 +108,8 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
 
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:
     """A size used as a number, as in `x.sum((2, 3)) / (h * w)`, becomes one number per sample."""
-    if is_for_the_batch(number, meets_samples=has_batch(*axes)):
-        own = in_the_batch(number, meets_samples=has_batch(*axes))
+    if counts_whole_batch(number, meets_samples=has_batch(*axes)):
+        own = whole_batch_count(number, meets_samples=has_batch(*axes))
     elif number.uniform or func not in _TAKE_TENSORS:
         own = number.single()
     else:
