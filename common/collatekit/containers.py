@@ -1,6 +1,6 @@
 """`Padded` and `Packed`: the two forms that a batch of variable-size tensors takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +17,7 @@ from ._core.ignoring import DEFAULT_ZERO, IGNORE, DefaultZero, holds_ignore_inde
 from ._core.limits import check_padded_size
 from ._core.nested import map_method, mapped
 from ._core.pooling import Pooling, segment_sums
+from ._core.reading_masks import checked_dims, dims_of_mask, sizes_from_lengths, sizes_from_mask
 from ._core.records import Container
 from ._core.torch_private import register_container
 from .batch import Device, uncollate
@@ -65,8 +66,8 @@ class _NoTensor(Container, Pooling):
 class Padded(_NoTensor):
     """Samples padded to one shape, with the size that each really has. `Pad` makes these.
 
-    `len()` is the number of samples. It is a dataclass and a pytree, and `torch.load` reads it
-    once collatekit is imported.
+    `from_lengths` and `from_mask` wrap a batch that is padded already. `len()` is the number of
+    samples. It is a dataclass and a pytree, and `torch.load` reads it once collatekit is imported.
 
     Args:
         data: The padded tensor, [B, *padded sample shape].
@@ -90,6 +91,51 @@ class Padded(_NoTensor):
         "Pass its .data, and leave the padding out with its .mask. Or wrap the model in "
         "collatekit.masked(), which takes it whole."
     )
+
+    @classmethod
+    def from_lengths(
+        cls, data: Tensor, lengths: Tensor | Sequence[int], *, dim: int = 1, side: str = "right"
+    ) -> "Padded":
+        """Wrap a batch that your own collate function padded, without a copy.
+
+        Args:
+            data: The padded tensor, with the batch in dim 0.
+            lengths: Each sample's real length, [B]. Lengths on a device are copied to the CPU,
+                which waits for that device.
+            dim: The padded dim. It counts in `data`, so 1 is the dim after the batch.
+            side: The side that the padding is on, "right" or "left".
+
+        >>> Padded.from_lengths(torch.tensor([[5, 6, 7], [8, 0, 0]]), [3, 1]).unbind()
+        [tensor([5, 6, 7]), tensor([8])]
+        """
+        if side not in ("right", "left"):
+            raise CollateError(f'from_lengths got side={side!r}.\nFix: use "right" or "left".')
+        checked_dims(data, [dim])
+        return cls(data, sizes_from_lengths(data, lengths, dim), _in_one_sample([dim]), side)
+
+    @classmethod
+    def from_mask(
+        cls, data: Tensor, mask: Tensor, *, dims: int | Sequence[int] | None = None
+    ) -> "Padded":
+        """Wrap a batch that comes with an `attention_mask` or a `pixel_mask`, without a copy.
+
+        The padding may be on either side. A mask with holes is refused.
+
+        Args:
+            data: The padded tensor, with the batch in dim 0.
+            mask: [B, *padded dims], which is 1 or True on real positions. A mask on a device is
+                copied to the CPU, which waits for that device.
+            dims: The padded dims, which count in `data`. They are needed only if the mask fits
+                `data` in two ways.
+
+        >>> batch = Padded.from_mask(torch.tensor([[5, 6], [0, 8]]), torch.tensor([[1, 1], [0, 1]]))
+        >>> batch.side, batch.unbind()
+        ('left', [tensor([5, 6]), tensor([8])])
+        """
+        mask = torch.as_tensor(mask)
+        dims = dims_of_mask(data, mask, [dims] if isinstance(dims, int) else dims)
+        sizes, side = sizes_from_mask(mask)
+        return cls(data, sizes, _in_one_sample(dims), side)
 
     @property
     def _axes(self) -> list[int]:
@@ -438,6 +484,11 @@ def tight(batch: Any) -> Any:
         return Padded(data.contiguous(), part.sizes, part.dims, part.side)
 
     return mapped(batch, trim)
+
+
+def _in_one_sample(dims: Sequence[int]) -> tuple[int, ...]:
+    """Dims of a batch, as `Padded.dims` counts them. One that counts from the end stays so."""
+    return tuple(dim - 1 if dim > 0 else dim for dim in dims)
 
 
 def _in_numpy(sizes: Tensor) -> np.ndarray | None:
