@@ -1,7 +1,14 @@
-"""What a size means when it is used as a number and has the batch size in it, as `numel()` has.
+"""What a size means when it has the batch size in it and is used as a number, as `x.numel()` is.
 
-The model is told B times each sample's own size, which suits a reshape. As a number, it has to
-become the real positions of all samples, unless B has been divided out again.
+The model is told B times each sample's own size, since that suits a reshape. But a loss that
+divides by it needs the real positions of all samples. For the lengths 6 and 2:
+
+    the model writes          it holds        as a number, it means
+    x.numel()                 Extent[12, 4]   8, for the whole batch
+    1 / x.numel()                             1 / 8
+    x.numel() / x.size(0)     Extent[6, 2]    each sample's own, since B is divided out again
+
+`meets_samples` says that the number is combined with a tensor that still has its batch dim.
 """
 
 import math
@@ -16,32 +23,40 @@ from .table import UnsupportedOperation
 
 
 def counts_whole_batch(count: Extent, meets_samples: bool = False) -> bool:
-    """Not `x.numel() / x.size(0)`. Nor `x.numel() / len(x)`, if each sample is divided by it."""
+    """Whether B is still in `count`, so that a sample alone would have another number.
+
+    `len(x)` is a bare int. It is taken for B, as in `x.numel() / len(x)`, only if `meets_samples`.
+    """
     if count.uniform or not count.counts_batch:
         return False
-    return not _agree(count, count.alone(divisors_too=meets_samples))
+    return not _are_close(count, count.alone(divisors_too=meets_samples))
 
 
-def whole_batch_count(count: Any, meets_samples: bool = False) -> Any:
-    """The one number that `count` is for the whole batch."""
-    alone, batch_size = count.alone(divisors_too=False), len(count.values)
-    if _agree(count, alone * batch_size):
+def whole_batch_count(count: Extent, meets_samples: bool = False) -> float | Tensor:
+    """The one number that `count` is for the whole batch. In a traced graph it is a tensor."""
+    batch_size = len(count.values)
+    if _are_close(count, count.alone(divisors_too=False) * batch_size):
         total = batch_total(count)
         return total.to(widest_float()) if isinstance(total, Tensor) else total
-    if meets_samples:  # as in x / x.numel() ** 0.5
+
+    # It is a function of a count, such as 1 / x.numel(), x.numel() - 1 or x.numel() ** 0.5.
+    if meets_samples:
         raise UnsupportedOperation(
             "scales each sample by a number that counts the whole batch. For a sample's own count, "
             "use x.shape[1:].numel()"
         )
-    function, operands = count.formula  # as in 1 / x.numel(), or x.numel() - 1
+    function, operands = count.formula
     return function(*map(as_one_number, operands))
 
 
 def as_one_number(number: Any) -> Any:
+    """A size as a plain number. That is refused if it differs by sample and is no count."""
     if type(number) is not Extent:
         return number
-    return whole_batch_count(number) if counts_whole_batch(number) else number.single()
+    if counts_whole_batch(number):
+        return whole_batch_count(number)
+    return number.single()
 
 
-def _agree(first: Extent, second: Extent) -> bool:
+def _are_close(first: Extent, second: Extent) -> bool:
     return for_all(each(math.isclose, first, second))

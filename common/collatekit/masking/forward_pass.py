@@ -1,4 +1,12 @@
-"""What the engine has to remember from one torch call to the next, for one forward pass."""
+"""What the engine has to remember from one torch call to the next, for one forward pass.
+
+A rule sees only its own arguments. What else it needs to know, it asks `current_pass()`, which each
+thread has for itself:
+
+    >>> with forward_pass(ForwardPass(batch_size=4)):
+    ...     current_pass().batch_size
+    4
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,10 +29,12 @@ class ForwardPass:
     # In a trial, the modules that run alone take their samples forwards (1) or backwards (-1).
     trial_order: int | None = None
 
-    # The rest is for totals.py.
+    # The rest is for totals.py. The storages that hold values of several samples, and in what way.
     mixed: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
+    # Whether a total has become a Python number, and the numbers that have met the samples since.
     has_read_a_total: bool = False
     numbers_after_total: list[float] = field(default_factory=list)
+    # In a trial, each total is changed by about this share as it becomes a Python number.
     perturbation: float | None = None
 
     @property

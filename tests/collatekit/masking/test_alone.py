@@ -262,7 +262,7 @@ def test_each_sample_gets_its_own_length(forward, kind, lengths):
     assert_same(model, list(wrapped(pad_time(samples), kind(lengths))), [x[0] for x in expected])
 
 
-def test_a_list_of_targets_is_dealt_out_and_a_pair_of_sizes_is_not():
+def test_a_list_of_targets_is_split_and_a_pair_of_sizes_is_not():
     def forward(m, x, targets, size, count):
         boxes = torch.stack([target["boxes"].sum() for target in targets])
         return F.interpolate(x[:, None], size).reshape(count, -1) * boxes[:, None]
@@ -275,7 +275,7 @@ def test_a_list_of_targets_is_dealt_out_and_a_pair_of_sizes_is_not():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_learned_queries_are_not_dealt_out(training):
+def test_learned_queries_are_not_split(training):
     read = Model(lambda m, x, queries: (queries @ Loop()(x).mT).softmax(-1) @ x)
     model = Model(
         lambda m, x: m.read(x, m.queries.weight * 2), read=read, queries=nn.Embedding(3, 3)
@@ -384,8 +384,11 @@ def test_threads_get_their_own_results_and_leave_the_model_as_it_was():
 
 
 def test_a_trial_leaves_the_generator_of_the_batchs_device_as_it_was(monkeypatch):
+    def fork(devices, device_type):
+        forked.append((devices, device_type))
+        return nullcontext()
+
     forked = []
-    fork = lambda devices, device_type: forked.append((devices, device_type)) or nullcontext()  # noqa: E731
     monkeypatch.setattr(torch.random, "fork_rng", fork)
     with FakeTensorMode():
         x = torch.empty(2, device="cuda:1")

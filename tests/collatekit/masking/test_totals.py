@@ -77,6 +77,11 @@ def logged(x):
     return x * 0.5
 
 
+def gradient_of_a_sum(x):
+    pooled = x.mean(1)
+    return torch.autograd.grad(pooled.sin().sum(), pooled, create_graph=True)[0]
+
+
 HARMLESS = {
     "a test in Python": lambda x: x * 2.0 if x.abs().max() < 1e3 else x,
     "a test on a float": lambda x: x * 2.0 if x.abs().max().item() < 1e3 else x,
@@ -85,9 +90,7 @@ HARMLESS = {
     "a dtype": lambda x: x.to(x.mean()) + x.mean().new_ones(4),
     "a length": lambda x: x[:, : torch.ones_like(x[..., 0]).long().sum(1).max().item() * 9],
     "logged": logged,
-    "a gradient": lambda x: torch.autograd.grad((p := x.mean(1)).sin().sum(), p, create_graph=True)[
-        0
-    ],
+    "a gradient": gradient_of_a_sum,
 }
 
 
