@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 from collatekit.leaks import Cause, Recorder, describe, find_leaks
 from collatekit.leaks.precision import wake
@@ -286,3 +286,74 @@ def test_a_batch_norm_that_takes_a_mask(norm, has_mask):
 
     leaks = leaks_of(Model(normed, norm=norm))
     assert [leak.cause for leak in leaks] == ([] if has_mask else [Cause.STATISTICS])
+
+
+def neighbours(model, x, mask):
+    points = x.masked_fill(~mask[..., None], 0)  # so the padding lies in the middle
+    nearest = torch.cdist(points, points).topk(3, largest=False).indices
+    return masked_mean(points[torch.arange(len(x))[:, None, None], nearest].mean(2), mask)
+
+
+def best_position(model, x, mask):
+    return x[torch.arange(len(x)), x[..., 0].masked_fill(~mask, 9).argmax(1)]
+
+
+@pytest.mark.parametrize(("middle", "name"), [(neighbours, "topk"), (best_position, "argmax")])
+def test_indices_that_point_to_padding_are_blamed_where_they_are_chosen(middle, name):
+    assert [leak.call.name for leak in leaks_of(Model(middle))] == [name]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("name", ["amin", "argmin"])
+def test_padding_that_could_win_a_min(name, is_masked):
+    def smallest(model, x, mask):
+        just_losing = float(x[mask][:, 0].detach().max()) - 1e-3
+        scores = x[..., 0].masked_fill(~mask, 1e9 if is_masked else just_losing)
+        if name == "amin":
+            return scores.amin(1, keepdim=True) * x[:, 0]
+        return x[torch.arange(len(x)), scores.argmin(1)]
+
+    leaks = leaks_of(Model(smallest))
+    assert [leak.cause for leak in leaks] == ([] if is_masked else [Cause.COULD_WIN])
+    assert all("finfo(x.dtype).max" in advice(leak) for leak in leaks)
+
+
+def test_a_max_over_features_may_run_on_after_a_sample_has_ended():
+    def maxout(model, x, mask):
+        steps = [x[:, t].unflatten(1, (4, 2)).amax(2).repeat(1, 2) for t in range(x.shape[1])]
+        return masked_mean(torch.stack(steps, 1), mask)
+
+    assert leaks_of(Model(maxout)) == []
+
+
+def channels_first_by_view(model, x, mask):
+    x = (x * mask[..., None]).view(len(x), 8, -1).relu()
+    return masked_mean(model.convolution(x).mT, mask)
+
+
+def directions_joined_by_view(model, x, mask):
+    packed = pack_padded_sequence(x, mask.sum(1), batch_first=True, enforce_sorted=False)
+    return model.rnn(packed)[1].view(len(x), 8)
+
+
+@pytest.mark.parametrize("middle", [channels_first_by_view, directions_joined_by_view])
+def test_a_view_that_should_be_a_transpose_is_named(middle):
+    rnn = nn.GRU(8, 4, bidirectional=True)
+    (leak,) = leaks_of(Model(middle, convolution=nn.Conv1d(8, 8, 1), rnn=rnn))
+    assert ".view(len(x), 8" in describe(leak)[-1]
+
+
+def test_a_product_with_the_inverse_of_the_padded_length():
+    def scaled(model, x, mask):
+        return (x * mask[..., None]).sum(1) * (1 / x.shape[1])
+
+    (leak,) = leaks_of(Model(scaled))
+    assert "each sample's own length" in advice(leak)
+
+
+def test_positions_that_run_on_are_not_taken_for_a_pad_id():
+    def with_positions(model, x, mask):
+        return (x + model.positions(torch.ones_like(mask).cumsum(1))).mean(1)
+
+    (leak,) = leaks_of(Model(with_positions, positions=nn.Embedding(20, 8, padding_idx=0)))
+    assert leak.wrong_pad_id is None

@@ -1,15 +1,14 @@
 """Say where a leak is, what its operation does with the padding, and how to mend that."""
 
-from .calls import Call
-from .facts import ATTENTIONS, DIVISIONS, MAXIMA, is_loss
+from .calls import Call, Reshape
+from .facts import ATTENTIONS, DIVISIONS, MAXIMA, MINIMA, RANKINGS, is_loss
 from .leak import Cause, Leak
 from .randomness import RECURRENT
 
 _BY_CAUSE = {
     Cause.STATISTICS: "BatchNorm takes its statistics from the padding too. Give it the real "
-    "positions alone, as in norm(x[mask]), or use a LayerNorm over the features.",
-    Cause.COULD_WIN: "The padding takes part in this max. It only happens to lose on these "
-    "samples. Fill it with torch.finfo(x.dtype).min first.",
+    "positions alone: with the channels last, x[mask] is what a BatchNorm1d takes. Or use a "
+    "LayerNorm over the channels.",
     Cause.LOOP: "This loop runs on through the padded steps. Keep a sample's state once it has "
     "ended, as in state = torch.where(mask[:, t, None], new_state, state).",
     Cause.INVERTED_MASK: "This attention's mask is inverted: it hides the real keys. A "
@@ -37,6 +36,10 @@ _SUM = "This adds up the padding too, which isn't zero here. Multiply by the mas
 _COUNT = "This divides by the padded length. Divide by each sample's own length."
 _MAX = "The padding can win this max. Fill it with torch.finfo(x.dtype).min first."
 _MIN = "The padding can win this min. Fill it with torch.finfo(x.dtype).max first."
+_RANKING = (
+    "The padding is ranked with the real positions here. Fill it with a value that is never "
+    "picked, or rank each sample's real positions alone."
+)
 _CONVOLUTION = (
     "This convolution reads the padding next to a sample's edge, which isn't zero. Multiply its "
     "input by the mask. Do so before every convolution, since each one writes into the padding."
@@ -68,7 +71,8 @@ _NAN = (
 _PACK = "Run it on pack_padded_sequence(x, lengths, enforce_sorted=False)"
 _LAST_STEP = (
     "For a shorter sample, this index falls on the padding. The last real step is "
-    "x[torch.arange(len(x)), lengths - 1]. That, and x[:, 0] for the first, need right padding."
+    "x[torch.arange(len(x)), lengths - 1]. That and x[:, 0] need right padding, while x[:, -1] and "
+    "generate() need left padding."
 )
 _BAG = "This pools the padding too. Give EmbeddingBag your pad id as padding_idx, or pass offsets."
 _OFFSETS = (
@@ -105,19 +109,20 @@ _GENERAL = (
 )
 
 _SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
+_SUMS = {"sum", "cumsum", "matmul", "bmm", "einsum", "norm", "linalg_vector_norm", "normalize"}
+_SUMS |= {"index_add", "scatter_add", "fold"}
 _BY_NAME = {
     **dict.fromkeys(DIVISIONS, _COUNT),
-    **dict.fromkeys(MAXIMA | {"topk", "sort"}, _MAX),
-    **dict.fromkeys(["min", "amin"], _MIN),
+    **dict.fromkeys(MAXIMA, _MAX),
+    **dict.fromkeys(MINIMA, _MIN),
+    **dict.fromkeys(RANKINGS, _RANKING),
     **dict.fromkeys(ATTENTIONS, _ATTENTION),
     **dict.fromkeys(_SOFTMAXES, _SOFTMAX),
     **dict.fromkeys(["mean", "var", "std", "var_mean", "std_mean"], _MEAN),
-    **dict.fromkeys(
-        ["sum", "cumsum", "matmul", "bmm", "einsum", "norm", "linalg_vector_norm"], _SUM
-    ),
+    **dict.fromkeys(_SUMS, _SUM),
     **dict.fromkeys(_INDEXING, _LAST_STEP),
     **dict.fromkeys(["add", "iadd", "radd", "embedding", "cat"], _POSITIONS),
-    **dict.fromkeys(["interpolate", "pad", "stft", "roll"], _RESIZE),
+    **dict.fromkeys(["interpolate", "pad", "stft", "roll", "linspace"], _RESIZE),
     "embedding_bag": _BAG,
 }
 
@@ -139,7 +144,15 @@ def describe(leak: Leak) -> list[str]:
         lines += _on_pad_id(call, expecting, pad_id)
         if expecting.name != "embedding":  # whose padding_idx gives zeros, but masks nothing
             return lines
-    lines.append(_fix(leak))
+    fix = _fix(leak)
+    lines.append(fix)
+    reshape = _reshape_before(call)
+    if reshape and (reshape.swaps_sizes or fix is _MATES):
+        lines.append(
+            f"The cause may be a reshape from {list(reshape.before)} to {list(reshape.after)}, "
+            "which leaves the values in their order. To swap dims, use transpose or permute."
+        )
+        lines.append(f"It is at {reshape.place.line}")
     if leak.moved_by:
         lines.append(
             f"The cause may be an earlier {leak.moved_by.name}, which works from the padded size. "
@@ -149,12 +162,23 @@ def describe(leak: Leak) -> list[str]:
     return lines
 
 
+def _reshape_before(call: Call) -> Reshape | None:
+    """That of the call's first input, also through activations."""
+    while call.inputs:
+        call = call.inputs[0]
+        if call.reshape or [source.size for source in call.inputs] != [call.size]:
+            return call.reshape
+    return None
+
+
 def _fix(leak: Leak) -> str:
     call, name = leak.call, leak.call.name
     if leak.cause is Cause.DOCUMENTS and name in _INDEXING | {"index_add", "scatter_add"}:
         return _OFFSETS
     if leak.cause in _BY_CAUSE:
         return _BY_CAUSE[leak.cause]
+    if leak.cause is Cause.COULD_WIN:
+        return f"{_BY_NAME[name]} It only happens to lose on these samples."
     if leak.cause is Cause.NAN:
         return _ALL_MASKED if name in ATTENTIONS | _SOFTMAXES else _NAN
     if leak.cause is Cause.MATES:
@@ -176,6 +200,10 @@ def _fix(leak: Leak) -> str:
         return _NORM
     if "avg_pool" in name:
         return _MEAN
+    if name.startswith("fft"):
+        return _RESIZE
+    if name == "mul" and len(call.inputs) == 1:  # by a number, such as 1 / length
+        return _COUNT
     return _BY_NAME.get(name.removesuffix("_with_indices"), _GENERAL)
 
 

@@ -34,7 +34,7 @@ def find_leaks(references: list[Trace], mixed: Trace, tolerance: float = SAME) -
         kind = leak.in_loss, leak.is_fault, leak.cause is Cause.STATISTICS
         first.setdefault(kind, leak)
     in_order = sorted(first.values(), key=lambda leak: leak.call.index)
-    return [with_origin(leak, references, mixed) for leak in in_order]
+    return [with_origin(leak, references, mixed, tolerance) for leak in in_order]
 
 
 def _notice_what_a_mate_hides(references: list[Trace], mixed: Trace, tolerance: float) -> None:

@@ -12,6 +12,19 @@ from .places import Place
 FLOAT32_ROUNDING = 1e-6  # relative
 
 
+@dataclass(frozen=True)
+class Reshape:
+    place: Place
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    @property
+    def swaps_sizes(self) -> bool:
+        """As from [B, L, D] to [B, D, L], which takes a transpose."""
+        before, after = ([n for n in shape if n != 1] for shape in (self.before, self.after))
+        return before != after and sorted(before) == sorted(after)
+
+
 @dataclass(eq=False)
 class Call:
     """One result of one torch call. A call with several results has one of these for each."""
@@ -29,6 +42,7 @@ class Call:
     gap: float | None = None  # how far those are from the batch's, or None if not compared
     has_nan: bool = False
     gradient: float | None = None  # its largest entry, if there was a backward pass
+    reshape: Reshape | None = None  # the last view() or reshape() of it, which is no call itself
     facts: dict[str, Any] = field(default_factory=dict)  # see facts.py
 
     @property

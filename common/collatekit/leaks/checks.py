@@ -3,7 +3,8 @@
 import numpy as np
 
 from . import sizing
-from .facts import DIVISIONS, MAXIMA
+from .calls import Call
+from .facts import DIVISIONS, MAXIMA, MINIMA
 from .leak import Cause, Leak
 from .matching import SAME
 from .reductions import Twins, input_size
@@ -48,20 +49,28 @@ def padded_count(twins: Twins) -> Leak | None:
 
 def padding_that_could_win(twins: Twins) -> Leak | None:
     call = twins.own[-1]
-    if call.name not in MAXIMA or not call.gradient or not call.inputs:
+    if call.name not in MAXIMA | MINIMA or not call.is_learned or not _matters(call):
         return None
-    # A max that only steadies a softmax cancels out, and so has no gradient.
-    if call.gradient < SAME * (call.inputs[0].gradient or 0):
+    has_one_shape = len({own.shape for own in twins.own}) == 1
+    is_over_the_length = has_one_shape and len(set(map(input_size, twins.own))) > 1
+    if not is_over_the_length or not twins.has_padding() or not twins.have_right_inputs():
         return None
-    is_global = len({own.shape for own in twins.own}) == 1
-    if not is_global or not twins.has_padding() or not twins.have_right_inputs():
+    if any(own.differs(twins.tolerance) or "input" not in own.facts for own in twins.own):
         return None
-    if any(own.differs(twins.tolerance) for own in twins.own):
-        return None
-    lowest = min(own.facts["input"][0] if "input" in own.facts else np.inf for own in twins.own)
-    if (twins.foreign_inputs() > lowest).any():
+    sign = 1 if call.name in MAXIMA else -1
+    weakest = min((sign * own.facts["input"]).min() for own in twins.own)
+    if (sign * twins.foreign_inputs() > weakest).any():
         return Leak(twins.mixed, Cause.COULD_WIN)
     return None
+
+
+def _matters(extreme: Call) -> bool:
+    """A max that only steadies a softmax cancels out, and so has no gradient."""
+    if extreme.name in ("argmax", "argmin"):
+        return True
+    if not extreme.gradient or not extreme.inputs:
+        return False
+    return extreme.gradient >= SAME * (extreme.inputs[0].gradient or 0)
 
 
 def padded_targets(twins: Twins) -> Leak | None:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from .randomness import RECURRENT
 
-MAXIMA = {"max", "amax", "max_pool1d", "max_pool2d", "max_pool3d"}
+MAXIMA = {"max", "amax", "argmax", "max_pool1d", "max_pool2d", "max_pool3d"}
 MAXIMA |= {"adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"}
+MINIMA = {"min", "amin", "argmin"}
+RANKINGS = {"topk", "sort", "kthvalue", "median"}
 DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
 ATTENTIONS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _ID_TESTS = {"eq", "ne", "gt"}
@@ -29,7 +31,7 @@ def as_array(x: Tensor) -> np.ndarray | None:
         return None
 
 
-def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def facts_of(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if not args:
         return facts
@@ -37,8 +39,11 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         facts["numerator"], facts["divisor"] = _number(args[0]), _number(args[1])
     if not isinstance(args[0], Tensor):
         return facts
-    if (name in MAXIMA or is_loss(name)) and args[0].numel() <= _MOST_KEPT:
+    is_small = args[0].numel() <= _MOST_KEPT
+    if is_small and (name in MAXIMA | MINIMA or is_loss(name)):
         facts["input"] = np.unique(as_array(args[0]))  # type: ignore[arg-type]
+    if is_small and name in MAXIMA | MINIMA | RANKINGS:
+        facts["picked"] = _picked(name, args, kwargs, result)
     if is_loss(name):
         facts["reduction"] = kwargs.get("reduction")
     if name == "pad":
@@ -59,6 +64,20 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     elif name in _ID_TESTS and args[0].dtype == torch.int64 and type(args[-1]) is int:
         facts["ids"], facts["pad_id"] = _counts(args[0]), args[-1]
     return facts
+
+
+def _picked(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> np.ndarray | None:
+    """The values that a call's indices point to, in rising order. None if it gives no indices."""
+    if name in ("argmax", "argmin"):
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        extreme = torch.amax if name == "argmax" else torch.amin
+        values = extreme(args[0].detach(), () if dim is None else dim)
+    elif isinstance(result, tuple):
+        values = result[0]
+    else:
+        return None
+    array = as_array(values) if values.is_floating_point() else None
+    return None if array is None else np.unique(array[np.isfinite(array)])
 
 
 def _masks_every_key(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

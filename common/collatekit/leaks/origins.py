@@ -31,14 +31,16 @@ def past_rotary_embedding(leak: Leak, mixed: Trace) -> Leak:
     return leak
 
 
-def with_origin(leak: Leak, references: list[Trace], mixed: Trace) -> Leak:
+def with_origin(leak: Leak, references: list[Trace], mixed: Trace, tolerance: float) -> Leak:
     """Look back from a leak for the nearest call that explains why padding gets there."""
     if leak.cause is not Cause.PADDING:
         return leak
     for call in reversed(upstream([leak.call])):
-        twins = Twins(call, references, mixed)
+        twins = Twins(call, references, mixed, tolerance)
         if len(twins.own) < len(references):
             continue
+        if twins.has_padding() and twins.have_right_inputs() and twins.picks_other_values():
+            return replace(leak, call=call)
         if (pad_id := _unexpected_pad_id(twins)) is not None:
             return replace(leak, wrong_pad_id=(call, pad_id))
         if call is not leak.call and not leak.in_loss and _moves_positions(twins):
@@ -58,8 +60,9 @@ def _unexpected_pad_id(twins: Twins) -> int | None:
     counts = twins.mixed.facts.get("ids")
     if not counts or twins.mixed.facts["pad_id"] in counts:
         return None
+    surplus = []
     for value, count in counts.items():
         own = [call.facts.get("ids", {}).get(value, 0) for call in twins.own]
         if count > twins.shares @ own + 0.5:
-            return int(value)
-    return None
+            surplus.append(int(value))
+    return surplus[0] if len(surplus) == 1 else None  # several are positions, and not tokens

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._core.nested import data_of
 from .._core.torch_private import base_of, is_masked
 from . import batch_norm
-from .calls import Call, Trace
+from .calls import Call, Reshape, Trace
 from .facts import as_array, facts_of, is_loss
 from .matching import SAMPLE_SIZE, Search, as_reals, sampled_positions
 from .places import Place, locate
@@ -120,9 +120,13 @@ class Recorder(TorchFunctionMode):
         is_view = name in _VIEWS and inputs and _holds_the_same(results[0], inputs[0])
         if is_view and (maker := self._makers.get(inputs[0]) or self._first_sight(inputs[0])):
             self._makers[results[0]] = maker
+            if name in ("view", "reshape"):
+                maker.reshape = Reshape(
+                    self._site(name, 0)[1], _shape_of(inputs[0]), _shape_of(results[0])
+                )
             return result
 
-        calls = self._record(name, inputs, results, facts_of(name, args, kwargs))
+        calls = self._record(name, inputs, results, facts_of(name, args, kwargs, result))
         if inputs and results[0] is inputs[0]:
             self._record_write_through(name, results[0])
         if calls[0].size == 1 or is_loss(name):

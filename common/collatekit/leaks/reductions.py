@@ -47,6 +47,13 @@ class Twins:
         batched: np.ndarray = self.mixed.facts["input"]
         return batched[gaps(batched, own) > self.tolerance]
 
+    def picks_other_values(self) -> bool:
+        """Whether its indices, as from a topk, point to other values than without padding."""
+        batched, *own = (call.facts.get("picked") for call in (self.mixed, *self.own))
+        if batched is None or any(picked is None for picked in own):
+            return False
+        return bool((gaps(np.concatenate(own), batched) > self.tolerance).any())
+
     def are_alike(self) -> bool:
         """Whether every sample gets the same small result, which has no room for padding."""
         first, last = self.own[0].value, self.own[-1].value
