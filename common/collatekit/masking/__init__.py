@@ -6,6 +6,7 @@ torch call on one goes to a rule in `ops/`. docs/masked-engine.md is the map.
 
 from . import ops
 from .ragged import handles
+from .real_rows import attention, rules, views  # noqa: F401
 from .table import UnsupportedOperation
 from .wrapper import masked
 

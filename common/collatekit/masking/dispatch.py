@@ -16,7 +16,9 @@ from .axes import has_batch, is_padded, is_ragged
 from .counts import counts_whole_batch
 from .extent import BatchSize, Extent, find, substitute, varies
 from .forward_pass import current_pass
+from .real_rows.deferred import write
 from .samples import call_each, join, make_per_sample, sample_count, samples_of
+from .symbolic_sizes import is_tracing
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
 from .tensor import PerSample, Ragged, axes_of, with_axes
 from .torch_private import NoTorchFunction, below_autograd, in_checkpoint_check
@@ -24,9 +26,22 @@ from .views import as_view_of, check_fresh, note_write, notes_on, shares_memory
 
 _CREATIONS = set(named("zeros ones empty full rand randn expand repeat"))
 _RESHAPES = set(named("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_"))  # in place
+# These tie something to a tensor's own node in the graph, which deferred rows would bypass.
+_USES_THE_AUTOGRAD_GRAPH = set(
+    named(
+        "grad_fn retain_grad requires_grad_",
+        Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+        torch.autograd.backward,
+    )
+)
 
 
 def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call that the model makes."""
+    if func in _USES_THE_AUTOGRAD_GRAPH:
+        with untracked():
+            for x in find((args, kwargs), Ragged):
+                write(x)
     handler = table.HANDLERS.get(func)
     if handler in table.RUNS_MODEL_CODE:
         return handler(func, *args, **kwargs)  # type: ignore[misc]
@@ -34,43 +49,73 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with NoTorchFunction(), torch_private.without_mode(EscapeGuard):
             if torch_private.in_backward_pass() and (below_autograd() or in_checkpoint_check()):
                 return func(*args, **kwargs)  # torch's own tools mean the padded tensor
-            return apply(func, *args, **kwargs)
+            result = _on_real_rows(func, args, kwargs)
+            if result is None:
+                result = apply(func, *args, **kwargs)
+            return result
     except UnsupportedOperation as error:
         error.args = (f"{name_of(func)} {error}",)
         raise
 
 
+def _on_real_rows(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result, if the call can skip the padding. Otherwise None."""
+    handler = table.ROW_HANDLERS.get(func)
+    if handler is None or "out" in kwargs or table.mismatch(handler, len(args), tuple(kwargs)):
+        return None
+    if is_tracing() or torch_private.in_function_transform():
+        return None
+    if torch_private.in_autograd_function() and not torch.is_inference_mode_enabled():
+        return None
+    return handler(func, *args, **kwargs)
+
+
 def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
-    """`dispatch`, for a rule that is made of other operations."""
+    """Run a call on padded tensors. A rule that is made of other operations calls this too."""
     handler = table.HANDLERS.get(func)
     if handler in table.READS_NO_VALUES:
         return handler(func, *args, **kwargs)  # type: ignore[misc]
     tracked = find((*args, *kwargs.values()), (Ragged, Extent))
     ragged = [x for x in tracked if _knows_sizes(x)]
     for x in tracked:
-        if isinstance(x, Ragged):
-            check_fresh(x.samples[0] if isinstance(x, PerSample) else x)
+        if type(x) is PerSample:
+            check_fresh(x.samples[0])
+        elif type(x) is Ragged:
+            write(x)
+            check_fresh(x)
     try:
         if handler is not None and (ragged or "out" in kwargs):
             _check(handler, tracked, ragged, args, kwargs)
         result = table.call(handler, func, args, kwargs)
-    except Exception as error:  # if the call itself is at fault, it fails again below
-        if ragged and _has_batch(tracked):
+    except UnsupportedOperation as refusal:
+        if _needs_a_rule(tracked, ragged):
             raise
-        if any(type(x) is Extent and counts_whole_batch(x) for x in ragged):
-            raise
-        if error in (refusals := table.REFUSALS.get([])):
-            refusals.remove(error)  # type: ignore[arg-type]
+        table.withdraw(refusal)
         if ragged:
             return _without_a_batch(func, args, kwargs, ragged)
-        shapes = [x.shape for x in tracked[:1]]
-        result = func(*args, **kwargs)  # no padding is left, so torch is right as it is
-        if tracked and tracked[0].shape != shapes[0]:  # as after resize_
-            with_axes(tracked[0], [()] * tracked[0].dim())
-        if handler is None and tracked and not is_in_place(func, kwargs):
-            _keep_batch(result, tracked[0])
+        result = _without_padding(func, args, kwargs, tracked)
     if args and type(args[0]) is Ragged and is_in_place(func, kwargs) and func not in _RESHAPES:
         note_write(args[0])
+    return result
+
+
+def _needs_a_rule(tracked: list[Any], ragged: list[Any]) -> bool:
+    """Whether the call could read padding or mix samples, so that no other way is exact."""
+    if ragged and _has_batch(tracked):
+        return True
+    return any(type(x) is Extent and counts_whole_batch(x) for x in ragged)
+
+
+def _without_padding(func: Func, args: Any, kwargs: dict[str, Any], pooled: list[Any]) -> Any:
+    """After pooling, torch is right as it is. What remains is to follow the batch dim."""
+    if not pooled:
+        return func(*args, **kwargs)
+    first, shape = pooled[0], pooled[0].shape
+    result = func(*args, **kwargs)
+    if first.shape != shape:  # as after resize_
+        with_axes(first, [()] * first.dim())
+    if func not in table.HANDLERS and not is_in_place(func, kwargs):
+        _keep_batch(result, first)
     return result
 
 

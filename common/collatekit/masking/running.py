@@ -14,6 +14,7 @@ from .boundary import enter, leave, new_pass
 from .dispatch import EscapeGuard, RouteSizes, untracked
 from .forward_pass import ForwardPass, forward_pass
 from .intercepting import intercepted
+from .real_rows.deferred import deferring, write_all
 from .table import Call, Func, UnsupportedOperation, refusing
 from .torch_private import write_count
 from .trials import copied_arguments, same_outputs, trial_run
@@ -49,13 +50,16 @@ class Runner:
             return self.model(*call[0], **call[1])
 
     def run_module_alone(self, name: str, forward: Func, /, *args: Any, **kwargs: Any) -> Any:
+        write_all()  # splitting a call by sample reads the padded tensors
         module, learned = self.model.get_submodule(name), self.learned.setdefault(name, {})
         return run_alone(module, forward, learned, (args, kwargs), is_root=module is self.model)
 
     def _one_pass(self, call: Call, **settings: Any) -> tuple[Any, ForwardPass]:
         tracked = enter(call)
         with forward_pass(new_pass(tracked, **settings)) as notes:
-            return leave(refusing(self.run_tracked, tracked)), notes
+            with deferring():
+                output = refusing(self.run_tracked, tracked)
+            return leave(output), notes
 
     def _trial(self, call: Call, **settings: Any) -> tuple[Any, ForwardPass] | None:
         if mutable_objects(enter(call)):

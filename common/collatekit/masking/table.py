@@ -15,12 +15,14 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # its arguments, by position and 
 Handler = TypeVar("Handler", bound=Func)
 
 HANDLERS: dict[Func, Func] = {}
-TAKES_SEVERAL_TENSORS: set[Func] = (
-    set()
-)  # rules that look at all their tensors, and not only at the first
-POSITIONWISE: set[Func] = set()  # rules that never read one position to compute another
-READS_NO_VALUES: set[Func] = set()  # rules that read no values
-RUNS_MODEL_CODE: set[Func] = set()  # rules that run the model's own code again
+# Quicker rules, for a call that can work on the real rows alone. They are asked first.
+ROW_HANDLERS: dict[Func, Func] = {}
+
+# What dispatch has to know about a rule.
+TAKES_SEVERAL_TENSORS: set[Func] = set()  # it looks at all its tensors, and not only at the first
+POSITIONWISE: set[Func] = set()  # it never reads one position to compute another
+READS_NO_VALUES: set[Func] = set()
+RUNS_MODEL_CODE: set[Func] = set()
 
 # Those of this forward pass, so that one counts even if the model catches it.
 REFUSALS: ContextVar[list["UnsupportedOperation"]] = ContextVar("refusals")
@@ -38,19 +40,25 @@ class UnsupportedOperation(RuntimeError):
         REFUSALS.get([]).append(self)
 
 
+def withdraw(refusal: UnsupportedOperation) -> None:
+    """Another exact way has been found, so this refusal no longer counts."""
+    refusals = REFUSALS.get([])
+    if refusal in refusals:
+        refusals.remove(refusal)
+
+
 def refusing(function: Func, /, *args: Any, **kwargs: Any) -> Any:
     """Call it, and raise a refusal that it caught, or that it wrapped in an error of its own."""
     refusals: list[UnsupportedOperation] = []
     token = REFUSALS.set(refusals)
     try:
         output = function(*args, **kwargs)
+    except UnsupportedOperation:
+        raise
     except Exception as error:
-        if isinstance(error, TypeError) and "Extent" in str(error):
-            raise UnsupportedOperation(
-                f"a size read from a padded dim is used as one number ({error})"
-            ).with_traceback(error.__traceback__) from error
-        if isinstance(error, UnsupportedOperation) or not refusals:
+        if not refusals:
             raise
+        raise refusals[0].with_traceback(error.__traceback__) from error
     finally:
         REFUSALS.reset(token)
     if refusals:
@@ -76,9 +84,21 @@ def rule(*functions: str | Func, several: bool = False) -> Callable[[Handler], H
     """
 
     def register(handler: Handler) -> Handler:
-        HANDLERS.update(dict.fromkeys(named(*functions), handler))
+        for function in named(*functions):
+            HANDLERS[function] = handler
+            ROW_HANDLERS.pop(function, None)  # a user's handler gets every call
         if several:
             TAKES_SEVERAL_TENSORS.add(handler)
+        return handler
+
+    return register
+
+
+def row_rule(*functions: str | Func) -> Callable[[Handler], Handler]:
+    """Enter a rule for real rows. It is called like any other, but may return None to pass."""
+
+    def register(handler: Handler) -> Handler:
+        ROW_HANDLERS.update(dict.fromkeys(named(*functions), handler))
         return handler
 
     return register
@@ -87,14 +107,19 @@ def rule(*functions: str | Func, several: bool = False) -> Callable[[Handler], H
 def call(handler: Func | None, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     if handler is None:
         raise UnsupportedOperation("has no handler, and could read the padding")
+    if problem := mismatch(handler, len(args), tuple(kwargs)):
+        raise UnsupportedOperation(f"has no handler for this call: {problem}")
+    return handler(func, *args, **kwargs)
+
+
+@lru_cache(maxsize=1024)
+def mismatch(handler: Func, positional: int, names: tuple[str, ...]) -> str | None:
+    """Why the rule's signature doesn't take that many arguments by position, and those by name."""
     try:
-        return handler(func, *args, **kwargs)
-    except TypeError:
-        try:
-            inspect.signature(handler).bind(func, *args, **kwargs)
-        except TypeError as error:
-            raise UnsupportedOperation(f"has no handler for this call: {error}") from None
-        raise
+        inspect.signature(handler).bind("func", *range(positional), **dict.fromkeys(names))
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 @lru_cache(maxsize=1024)

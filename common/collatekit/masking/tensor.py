@@ -37,6 +37,7 @@ class Ragged(Tensor):
     """One without a batch, such as `arange(L)`, is shared: each sample has a prefix of it."""
 
     axes: tuple[Axis, ...]
+    deferred: Any = None  # its real rows, while its own memory is unwritten: see real_rows/
 
 
 class PerSample(Ragged):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,6 +31,11 @@ def in_backward_pass() -> bool:
 def in_autograd_function() -> bool:
     """Its forward switches forward-mode gradients off, its only trace. So does inference mode."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def in_function_transform() -> bool:
+    """Whether `torch.func` or forward-mode gradients are at work. Neither says so publicly."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def has_saved_tensor_hooks() -> bool:
