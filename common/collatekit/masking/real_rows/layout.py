@@ -87,9 +87,8 @@ def scatter(rows: Tensor, layout: Layout, out: Tensor) -> Tensor:
 
 def split_samples(rows: Tensor, layout: Layout) -> list[Tensor]:
     """Each sample as it is alone. The batch and the length must be dims of their own."""
-    return [
-        sample.transpose(*layout.dims) for sample in rows.split(layout.lengths, layout.batch_dim)
-    ]
+    samples = rows.split(layout.lengths, layout.batch_dim)
+    return [sample.transpose(*layout.dims) for sample in samples]
 
 
 def join_samples(samples: list[Tensor], layout: Layout) -> Tensor:

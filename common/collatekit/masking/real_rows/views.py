@@ -40,9 +40,8 @@ def reshape(func: Func, input: Any, *arguments: Any) -> Tensor | None:
         view = input.view(shape)
     except RuntimeError:  # the strides allow no view, so this is a copy
         return from_rows(rows_of(input, layout).reshape(rows_shape(shape, after)), after)
-    return as_deferred_view(
-        input, view, input.deferred.rows.reshape(rows_shape(shape, after)), axes
-    )
+    rows = input.deferred.rows.reshape(rows_shape(shape, after))
+    return as_deferred_view(input, view, rows, axes)
 
 
 @row_rule("split chunk")
