@@ -3,6 +3,7 @@
 import json
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,15 +13,20 @@ from .alone.split_call import SplitCall
 from .boundary import enter, leave, new_pass
 from .forward_pass import forward_pass
 from .intercepting import intercepted
+from .plain_batches import PlainBatch, written
 from .running import Runner
 from .table import Call, Func, UnsupportedOperation, refusing
 from .trials import copied_arguments, trial_run
 
 
-def explained(error: UnsupportedOperation, runner: Runner, call: Call) -> UnsupportedOperation:
+def explained(
+    error: UnsupportedOperation, runner: Runner, call: Call, plain: PlainBatch | None
+) -> UnsupportedOperation:
+    """`plain` is the call as the user made it, if that was with `masks=`."""
     reason = f"Python code {error}" if str(error).startswith("needs") else error
     place = _innermost_module(runner.model, error)
-    return UnsupportedOperation(f"in {place}: {reason}.\nFix: {_fix(runner, call)}")
+    fix = _other_masks(runner, plain) or _fix(runner, call, plain)
+    return UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}")
 
 
 def describe(name: str, module: object) -> str:
@@ -37,24 +43,40 @@ def _innermost_module(model: nn.Module, error: Exception) -> str:
     return describe(names[id(module)], module)
 
 
-def _fix(runner: Runner, call: Call) -> str:
+def _other_masks(runner: Runner, plain: PlainBatch | None) -> str | None:
+    """Labels that ignore real tokens seem shorter than their text, if they name their pad value."""
+    for other in plain.other_readings() if plain else ():
+        with suppress(UnsupportedOperation):
+            if _failure(runner, other.with_padded(set())) is None:
+                return f"use {written(other.masks)}, since the pad value is at real positions too."
+    return None
+
+
+def _fix(runner: Runner, call: Call, plain: PlainBatch | None) -> str:
     choices: list[tuple[str, ...]] = [("",)]
     with suppress(Exception):  # whatever it is, the whole model may still run alone
         needed = _refused_modules(runner, call)
         choices = [_with_their_like(runner.model, needed), needed, *choices]
     for names in dict.fromkeys(choices):
-        try:
-            with trial_run(runner.model, call, torch.is_grad_enabled()):
-                Runner(runner.model, names).run(copied_arguments(call))
-        except Exception as error:
-            failure = str(error)
-        else:
+        failure = _failure(replace(runner, alone=names), call)
+        if failure is None:
             alone = json.dumps(names[0] if len(names) == 1 else names, ensure_ascii=False)
-            return f"masked(model, alone={alone}) runs that part one sample at a time."
+            masks = f"{written(plain.masks)}, " if plain else ""
+            return f"masked(model, {masks}alone={alone}) runs that part one sample at a time."
     return (
         "rewrite that step, or add a handler with collatekit.masking.handles. "
         f"alone= doesn't help, since {failure}."
     )
+
+
+def _failure(runner: Runner, call: Call) -> Exception | None:
+    """What goes wrong in a trial of this call, if anything does."""
+    try:
+        with trial_run(runner.model, call, torch.is_grad_enabled()):
+            replace(runner, learned={}).run(copied_arguments(call))
+    except Exception as error:
+        return error
+    return None
 
 
 def _refused_modules(runner: Runner, call: Call) -> tuple[str, ...]:

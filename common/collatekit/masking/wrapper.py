@@ -1,22 +1,27 @@
-"""The module that `masked` returns: `Padded` in, `Ragged` inside, `Padded` out."""
+"""The module that `masked` returns. It stands in for the model, and runs its calls masked."""
 
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.nested import leaves
 from ..containers import Packed, Padded
-from . import torch_private
+from . import torch_private, transformers_models
 from .advice import describe, explained
 from .boundary import on_the_side_of
+from .calling import MethodRunner
 from .compiling import Compiler
 from .forward_pass import in_forward_pass
+from .plain_batches import Masks, PlainBatch, checked_masks, masks_not_taken
+from .plain_outputs import as_plain_tensors
 from .running import Runner
-from .table import Call, UnsupportedOperation
+from .table import Call, Func, UnsupportedOperation
 from .tensor import Ragged
 
 Alone = str | type[nn.Module]
@@ -25,16 +30,20 @@ Alone = str | type[nn.Module]
 def masked(
     model: nn.Module,
     *,
+    masks: Mapping[str, str | float | None] | None = None,
     alone: Alone | Iterable[Alone] = (),
     compile: bool | Mapping[str, Any] = False,
 ) -> nn.Module:
-    """Make a model take `Padded` batches, and give each sample what it gives alone.
+    """Make a model give each sample of a padded batch what it gives alone.
 
     It removes the padding's effect on outputs and gradients, and nothing else. BatchNorm in
     training and a returned loss still work across the batch, over real positions only. What it
     can't make exact raises `UnsupportedOperation`.
 
-    Call the result with one or more batch-first `Padded`, also in dicts, tuples and dataclasses.
+    With `masks`, call the result as you called the model. Its outputs are plain tensors of the
+    same shapes as before, with zeros in their padding.
+
+    Otherwise call it with one or more batch-first `Padded`, also in dicts, tuples and dataclasses.
     Give labels and masks that follow the size as `Padded` too. Other arguments are passed on. An
     output whose size follows the sample's comes back as a batch-first `Padded`, with zeros in its
     padding, on the input's side. Any other output keeps the model's layout. An empty sample is
@@ -52,6 +61,10 @@ def masked(
 
     Args:
         model: A module that is neither compiled nor scripted.
+        masks: For plain, batch-first batches: a dict from each padded argument to the argument
+            that holds its mask or its lengths, as in {"input_ids": "attention_mask"}. Targets of
+            their own length name their pad value, as in {"labels": -100}. None says that an
+            argument has no padding. A name may also be a key of a dict argument.
         alone: One or several names or classes of submodules that run one sample at a time,
             unpadded, while the rest stays batched. "" is the whole model. Such a module must not
             keep state from one sample to the next, hold BatchNorm in training, return a loss, or
@@ -64,9 +77,11 @@ def masked(
             a tensor's values, with one warning that says why.
 
     Returns:
-        A module that shares the model's parameters and attributes, under the same names, so that
-        a checkpoint of one loads into the other. Put `DistributedDataParallel` around it. It can't
-        be traced or exported, so export the model itself.
+        A module that shares the model's parameters, attributes and methods, under the same names,
+        so that a checkpoint of one loads into the other. A method runs masked if it is given a
+        `Padded`, or an argument that `masks` names. `isinstance` takes the module for the model.
+        Put `DistributedDataParallel` around it. It can't be traced or exported, so export the
+        model itself.
 
     >>> from collatekit import Pad
     >>> net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -76,21 +91,32 @@ def masked(
     True
     """
     alone = [alone] if isinstance(alone, str | type) else list(alone)
-    options = compile if isinstance(compile, Mapping) else {} if compile else None
-    if isinstance(model, Masked):
-        if options is None and not alone:
+    masks = {} if masks is None else checked_masks(masks)
+    compiler = None
+    if isinstance(compile, Mapping):
+        compiler = Compiler(compile)
+    elif compile:
+        compiler = Compiler({})
+
+    if isinstance(model, Masked):  # the new settings are added to those that it has
+        if not (masks or alone or compiler):
             return model
-        compile = model._compiler.options if model._compiler and options is None else compile
-        return masked(model._wrapped, alone=[*model._alone, *alone], compile=compile)
+        masks, alone = model._masks | masks, [*model._alone, *alone]
+        if model._compiler and not compiler:
+            compiler = Compiler(model._compiler.options)
+        model = model._wrapped
+
     for name, module in model.named_modules():
         if torch_private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedOperation(
                 f"{describe(name, module)} is compiled or scripted, which hides its operations.\n"
                 "Fix: pass the plain Python module, as masked(model, compile=True) or without."
             )
-    wrapper = Masked(model)
-    wrapper._alone = tuple(dict.fromkeys(n for entry in alone for n in _names(model, entry)))
-    wrapper._compiler = None if options is None else Compiler(options)
+    names = [name for entry in alone for name in _names(model, entry)]
+    wrapper = _class_for(model, masks)(model)
+    wrapper._masks = masks
+    wrapper._alone = tuple(dict.fromkeys(names))
+    wrapper._compiler = compiler
     return wrapper
 
 
@@ -111,8 +137,23 @@ def _names(model: nn.Module, entry: Alone) -> list[str]:
 
 
 class Masked(torch_private.Alias):
+    """It has the model's attributes, and a few of its own. A stored one may lack the newer ones."""
+
+    _masks: Masks = {}  # noqa: RUF012
     _alone: tuple[str, ...] = ()
     _compiler: Compiler | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. Trainer saves a config only for what counts as a `PreTrainedModel`."""
+        return vars(self)["_wrapped"].__class__ if "_wrapped" in vars(self) else type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle and `copy` would go by `__class__`."""
+        return _blank_wrapper, (self._wrapped, self._masks), self.__getstate__()
+
+    def __repr__(self) -> str:
+        return f"masked({self._wrapped!r})"
 
     @property
     def training(self) -> bool:
@@ -135,7 +176,7 @@ class Masked(torch_private.Alias):
             return super().__getattr__(name)
         value = getattr(self._wrapped, name)
         if inspect.ismethod(value):
-            raise AttributeError(f"masked() wraps only forward. Call {name}() on the model itself")
+            return update_wrapper(partial(_call_method, self, name, value), value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -156,51 +197,155 @@ class Masked(torch_private.Alias):
             return True
         return name.startswith("_") and not hasattr(self._wrapped, name)
 
-    @torch_private.never_compiled  # torch.compile can't follow sizes that live in Python objects
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = args, kwargs
-        values = leaves(call)
-        batches = [x for x in values if type(x) is Padded]
-        if not batches and (in_forward_pass() or any(isinstance(x, Ragged) for x in values)):
-            return self._wrapped(*args, **kwargs)  # it is part of a larger model that is masked
-        _check_call(values, batches)
-        runner = Runner(self._wrapped, self._alone, vars(self).setdefault("_trials", {}))
-        if self._compiler:
-            output = self._compiler(runner, call, _run_or_explain)
-        else:
-            output = _run_or_explain(runner, call)
-        return on_the_side_of(batches, output)
+        return _call_forward(self, (args, kwargs))
 
 
-def _check_call(values: list[Any], batches: list[Padded]) -> None:
+def _class_for(model: nn.Module, masks: Masks) -> type[Masked]:
+    """A subclass whose `forward` has the model's signature, since Trainer picks columns by it."""
+
+    def forward(self: Masked, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_forward(self, (args, kwargs))
+
+    own = inspect.signature(model.forward)
+    parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)]
+    parameters += own.parameters.values()
+    for name in masks_not_taken(masks, own):
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None))
+    parameters.sort(key=lambda parameter: parameter.kind)
+    forward.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return type("Masked", (Masked,), {"forward": forward, "__module__": __name__})
+
+
+def _blank_wrapper(model: nn.Module, masks: Masks) -> Masked:
+    return object.__new__(_class_for(model, masks))
+
+
+@torch_private.never_compiled  # torch.compile can't follow sizes that live in Python objects
+def _call_forward(wrapper: Masked, call: Call) -> Any:
+    model = wrapper._wrapped
+    plain = PlainBatch(model.forward, call, wrapper._masks) if wrapper._masks else None
+    if plain:
+        call = plain.for_the_function()
+    if _is_part_of_a_masked_model(call):
+        return model(*call[0], **call[1])
+    if plain and plain.is_named:
+        return _run_plain(wrapper, None, plain)
+    if plain and not _batches_in(call):
+        raise plain.names_nothing()
+    return on_the_side_of(_batches_in(call), _run(wrapper, _runner(wrapper, None), call))
+
+
+@torch_private.never_compiled
+def _call_method(
+    wrapper: Masked, name: str, method: MethodType, /, *args: Any, **kwargs: Any
+) -> Any:
+    model, call = wrapper._wrapped, (args, kwargs)
+    if name in transformers_models.COUNTING_METHODS or _is_part_of_a_masked_model(call):
+        return method(*args, **kwargs)
+    if transformers_models.is_generate(model, name):
+        return _generate(wrapper, method, call)
+    if wrapper._masks and (plain := PlainBatch(method, call, wrapper._masks)).is_named:
+        return _run_plain(wrapper, method, plain)
+    if batches := _batches_in(call):
+        return on_the_side_of(batches, _run(wrapper, _runner(wrapper, method), call))
+
+    has_tensors = any(isinstance(x, Tensor) for x in leaves(call))
+    if wrapper._masks and has_tensors and method.__self__ is model:
+        # It may take a batch apart and call self(...), as a training_step does.
+        method = MethodType(method.__func__, wrapper)
+    result = method(*args, **kwargs)
+    return wrapper if result is model else result  # so that `model = model.fuse()` stays masked
+
+
+def _generate(wrapper: Masked, generate: Func, call: Call) -> Any:
+    model = wrapper._wrapped
+    if not wrapper._masks and not _batches_in(call):
+        return generate(*call[0], **call[1])
+    call = transformers_models.with_named_prompt(model, call)
+    plain = PlainBatch(generate, call, wrapper._masks)
+    if plain.is_named:
+        call = plain.with_padded(_not_padded(wrapper))
+    if not _batches_in(call):
+        if any(isinstance(x, Tensor) and x.dim() and len(x) > 1 for x in leaves(call)):
+            raise plain.names_nothing()
+        return generate(**call[1])  # for one prompt with no mask, or for none
+    _check_call(call)
+    return transformers_models.generate_alone(model, generate, call[1], plain.is_named)
+
+
+def _run_plain(wrapper: Masked, method: Func | None, plain: PlainBatch) -> Any:
+    _check_not_exporting()
+    call = plain.with_padded(_not_padded(wrapper))
+    if plain.is_one_sample and not _batches_in(call):  # it came with no mask
+        return (method or wrapper._wrapped)(*call[0], **call[1])
+    transformers_models.check_label_count(wrapper._wrapped, call[1])
+    runner = _runner(wrapper, method, is_plain=True)
+    return as_plain_tensors(_run(wrapper, runner, call, plain), runner, call)
+
+
+def _run(wrapper: Masked, runner: MethodRunner, call: Call, plain: PlainBatch | None = None) -> Any:
+    def run_or_explain(runner: Runner, call: Call) -> Any:
+        try:
+            return runner.run(call)
+        except UnsupportedOperation as error:
+            raise explained(error, runner, call, plain) from error
+
+    _check_not_exporting()
+    _check_call(call)
+    if wrapper._compiler and runner.method is None:
+        return wrapper._compiler(runner, call, run_or_explain)
+    return run_or_explain(runner, call)
+
+
+def _runner(wrapper: Masked, method: Func | None, is_plain: bool = False) -> MethodRunner:
+    learned = vars(wrapper).setdefault("_trials", {})
+    if method is not None:
+        learned = learned.setdefault(("method", method.__name__), {})
+    return MethodRunner(wrapper._wrapped, wrapper._alone, learned, method, is_plain)
+
+
+def _not_padded(wrapper: Masked) -> set[Any]:
+    return vars(wrapper).setdefault("_not_padded", set())
+
+
+def _batches_in(call: Call) -> list[Padded]:
+    return [x for x in leaves(call) if type(x) is Padded]
+
+
+def _is_part_of_a_masked_model(call: Call) -> bool:
+    if _batches_in(call):
+        return False
+    return in_forward_pass() or any(isinstance(x, Ragged) for x in leaves(call))
+
+
+def _check_not_exporting() -> None:
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         raise UnsupportedOperation(
             "a trace or an export of masked(model) would hold this batch's sizes for good.\n"
             "Fix: export the model itself, and run the export on one sample at a time."
         )
-    for value in values:
+
+
+def _check_call(call: Call) -> None:
+    for value in leaves(call):
         held = [] if isinstance(value, Padded | Packed) else leaves(getattr(value, "__dict__", {}))
         if Padded in map(type, held):
             raise UnsupportedOperation(
                 f"masked(model) can't reach the Padded inside a {type(value).__name__}.\n"
                 "Fix: pass it as an argument of its own, or in a dict, a tuple or a dataclass."
             )
+    batches = _batches_in(call)
     if not batches:
         raise UnsupportedOperation(
             "masked(model) got no Padded, so it can't tell the padding from the samples.\n"
-            "Fix: pass what Pad()(samples) or Collate() gives, and not its .data or a batch made "
-            "with plain=True. For a batch with no padding, call the model itself."
+            'Fix: name the mask, as in masked(model, masks={"input_ids": "attention_mask"}), or '
+            "pass a Padded and not its .data. For a batch with no padding, call the model itself."
         )
     for batch in batches:
         for index, sizes in enumerate(batch.sizes.tolist()):
             if 0 in sizes:
                 raise UnsupportedOperation(
-                    f"sample {index} is empty.\nFix: leave it out of the batch."
+                    f"sample {index} is empty.\nFix: leave it out of the batch. If a mask says so, "
+                    "check that it is 1 or True on real positions, and not on the padding."
                 )
-
-
-def _run_or_explain(runner: Runner, call: Call) -> Any:
-    try:
-        return runner.run(call)
-    except UnsupportedOperation as error:
-        raise explained(error, runner, call) from error

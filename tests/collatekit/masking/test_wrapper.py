@@ -1,5 +1,8 @@
 """What the wrapper takes and gives, and how it stands in for the model."""
 
+import copy
+import inspect
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +11,7 @@ from torch import nn
 
 from collatekit import Collate, Pad, Padded, UnsupportedOperation, masked
 
-from .helpers import Model, pad_time, sequences, tokens
+from .helpers import Model, assert_same, pad_time, sequences, tokens
 
 SAMPLES = [torch.tensor([5.0, 6]), torch.tensor([1.0, 2, 3, 4])]
 
@@ -63,9 +66,94 @@ def test_attributes_are_the_models():
     assert not hasattr(wrapped, "temperature")
 
 
-def test_a_method_of_the_model_is_not_run_unmasked():
-    with pytest.raises(AttributeError, match=r"Call reset_parameters\(\) on the model itself"):
-        masked(nn.Linear(2, 2)).reset_parameters()
+class Pooler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 3, padding=1).double()
+
+    def forward(self, x, mask=None):
+        return self.encode(x).mean(1)
+
+    def encode(self, x, mask=None):
+        """Give a row for each step."""
+        return self.conv(x.mT).mT
+
+    def running_sums(self, x):
+        return torch.stack([self.encode(x)[:, : t + 1].sum(1) for t in range(x.size(1))], 1)
+
+    def step(self, batch):
+        data, real = batch
+        return self(data, real)
+
+    def frozen(self):
+        return self.requires_grad_(False)
+
+
+def each_alone(method, samples):
+    return [method(x[None])[0] for x in samples]
+
+
+@pytest.mark.parametrize("options", [{}, {"alone": ""}, {"compile": {"disable": True}}])
+def test_a_method_that_is_given_a_padded_runs_masked(options):
+    model, samples = Pooler(), sequences()
+    wrapped = masked(model, **options)
+    assert_same(model, list(wrapped(pad_time(samples))), each_alone(model, samples))
+    together = wrapped.encode(pad_time(samples))
+    assert_same(model, together.unbind(), each_alone(model.encode, samples))
+
+
+def test_a_method_that_is_refused_is_told_the_alone_that_works():
+    model, samples = Pooler(), sequences()
+    with pytest.raises(UnsupportedOperation, match=r'masked\(model, alone=""\)'):
+        masked(model).running_sums(pad_time(samples))
+    together = masked(model, alone="").running_sums(pad_time(samples))
+    assert_same(model, together.unbind(), each_alone(model.running_sums, samples))
+
+
+def test_a_method_that_is_given_a_plain_batch_runs_masked():
+    model, samples = Pooler(), sequences()
+    wrapped, batch = masked(model, masks={"x": "mask"}), pad_time(samples)
+    rows = batch.with_data(wrapped.encode(batch.data, batch.mask)).unbind()
+    assert_same(model, rows, each_alone(model.encode, samples))
+    assert_same(model, list(wrapped.step((batch.data, batch.mask))), each_alone(model, samples))
+
+
+def test_any_other_call_of_a_method_is_the_models_own():
+    model, x = Pooler(), torch.randn(2, 3, 4).double()
+    wrapped = masked(model)
+    assert torch.equal(wrapped.encode(x), model.encode(x))
+    assert wrapped.encode.__doc__ == "Give a row for each step."
+    assert wrapped.frozen() is wrapped
+    assert not model.conv.weight.requires_grad
+
+
+def test_the_wrapper_counts_as_the_model_and_has_its_signature():
+    wrapped = masked(Pooler(), masks={"x": "lengths"})
+    assert isinstance(wrapped, Pooler)
+    assert list(inspect.signature(wrapped.forward).parameters) == ["x", "mask", "lengths"]
+    assert repr(wrapped).startswith("masked(Pooler(")
+
+
+def test_wrapping_again_keeps_the_settings():
+    model, samples = Pooler(), sequences()
+    wrapped, batch = masked(masked(model, masks={"x": "mask"}), alone="conv"), pad_time(samples)
+    assert_same(model, list(wrapped(batch.data, batch.mask)), each_alone(model, samples))
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_masked_and_has_parameters_of_its_own(copied):
+    model, samples = Pooler(), sequences()
+    wrapped, batch = masked(model, masks={"x": "lengths"}, alone="conv"), pad_time(samples)
+    expected = torch.stack(each_alone(model, samples))
+    wrapped(batch.data, lengths=batch.lengths)  # so that what it has learned is copied too
+    other, encode = copied((wrapped, wrapped.encode))
+    nn.init.zeros_(model.conv.weight)
+    torch.testing.assert_close(other(batch.data, lengths=batch.lengths), expected)
+    torch.testing.assert_close(encode(batch).mean(), expected)
+    assert "lengths" in inspect.signature(other.forward).parameters
+
+    other.conv = nn.Identity()  # the copy's tables are still those of its model
+    torch.testing.assert_close(other(batch), batch.mean())
 
 
 class FromTensors(nn.Module):
