@@ -81,12 +81,19 @@ class PlainBatch:
 
     @property
     def is_named(self) -> bool:
-        """Whether the call has a plain tensor that `masks` says is padded."""
+        """Whether the call has a plain tensor that `masks` says is padded, and not just labels."""
+        inputs = [key for key, source in self.masks.items() if isinstance(source, str)]
+        if inputs and not any(map(self._is_given, inputs)):
+            return False
         return any(self.masks[key] is not None for key in self._entries.values())
 
     @property
-    def is_one_sample(self) -> bool:
-        return all(self._values[name].shape[:1] == (1,) for name in self._entries)
+    def has_a_mask(self) -> bool:
+        """Whether the call has any of the masks, or needs none."""
+        sources = {source for source in self.masks.values() if isinstance(source, str)}
+        names = sources - self.masks.keys()
+        given = [name for name, value in self._values.items() if value is not None]
+        return not names or any(_ends_with(name, mask) for name in given for mask in names)
 
     def with_padded(self, not_padded: set[tuple[Name, int]]) -> Call:
         """The call, with a `Padded` for each named tensor and for its mask.
@@ -217,19 +224,19 @@ class PlainBatch:
 
     def _check_unused_masks(self) -> None:
         """A mask whose own argument is missing has come with another, such as `inputs_embeds`."""
-        used = {self.masks[key] for key in self._entries.values()}
-        used |= {self.masks[key] for key in self.masks if self._has_a_padded(key)}
+        used = {source for key, source in self.masks.items() if self._is_given(key)}
         for source in self.masks.values():
             is_a_mask = isinstance(source, str) and source not in self.masks
-            if is_a_mask and source not in used and self._find(str(source), near=("",)):
+            if is_a_mask and source not in used and self._is_given(str(source)):
                 raise UnsupportedOperation(
                     f'the call has "{source}", but no argument that it goes with in '
                     f"{written(self.masks)}. It has {self._tensor_names()}.\n"
                     "Fix: name the padded one."
                 )
 
-    def _has_a_padded(self, key: str) -> bool:
-        return any(_ends_with(name, key) and type(x) is Padded for name, x in self._values.items())
+    def _is_given(self, key: str) -> bool:
+        given = [name for name, x in self._values.items() if isinstance(x, Tensor | Padded)]
+        return any(_ends_with(name, key) for name in given)
 
     def _batches_like(self, x: Tensor) -> list[Name]:
         named = [name for name in self._batches if name in self._entries]
@@ -255,7 +262,7 @@ class PlainBatch:
 
     def names_nothing(self) -> UnsupportedOperation:
         return UnsupportedOperation(
-            f"the call has none of the arguments in {written(self.masks)}. It has "
+            f"the call has no input that is named in {written(self.masks)}. It has "
             f"{self._tensor_names()}.\n"
             "Fix: name the padded one. For a batch with no padding, call the model itself."
         )

@@ -21,15 +21,14 @@ from torch import Tensor
 from .._core.devices import send
 from .._core.nested import leaves, mapped
 from ..containers import Padded
-from .axes import batch_dim, has_batch, is_ragged
+from .axes import Part, batch_dim, has_batch, is_ragged
 from .dispatch import untracked
+from .forward_pass import current_pass
 from .running import Runner
-from .table import Call
+from .table import Call, UnsupportedOperation
 from .tensor import Ragged, with_axes
 from .trials import copied_arguments, trial_run
 from .views import check_fresh
-
-TRIAL_ROWS = 2  # a BatchNorm in training takes no fewer
 
 
 class Layout(NamedTuple):
@@ -42,17 +41,18 @@ def taken_apart(output: Any) -> tuple[Any, list[Layout | None]]:
     layouts: list[Layout | None] = []
 
     def leaf(x: Any) -> Any:
-        if type(x) is not Ragged or not (has_batch(*x.axes) and is_ragged(*x.axes)):
+        axes = list(x.axes) if type(x) is Ragged else []
+        if is_ragged(*axes) and not has_batch(*axes) and current_pass().batch_size == 1:
+            axes[0] = (Part(1, is_batch=True), *(axes[0] or [Part(len(x))]))  # a reshape lost it
+        if not (has_batch(*axes) and is_ragged(*axes)):
             layouts.append(None)
             return x
         check_fresh(x)
-        shape, axes = [], []
-        for axis, width in zip(x.axes, x.shape, strict=True):
-            shape += [part.width for part in axis] or [width]
-            axes += [(part,) if part.is_batch or part.sizes else () for part in axis] or [()]
-        parts = tuple(max(len(axis), 1) for axis in x.axes)
-        layouts.append(Layout(batch_dim(axes) or 0, parts))
-        return with_axes(x.reshape(shape), axes)
+        groups = [axis or (Part(width),) for axis, width in zip(axes, x.shape, strict=True)]
+        parts = [part for group in groups for part in group]
+        apart = [(part,) if part.is_batch or part.sizes else () for part in parts]
+        layouts.append(Layout(batch_dim(apart) or 0, tuple(map(len, groups))))
+        return with_axes(x.reshape([part.width for part in parts]), apart)
 
     with untracked():
         return mapped(output, leaf), layouts
@@ -96,17 +96,18 @@ def _needs_a_trial(inputs: list[Padded], outputs: list[Any]) -> bool:
 
 
 def _outputs_at_full_width(runner: Runner, call: Call, count: int) -> list[Any] | None:
-    """What the first rows give if their padding counts as real, as it does for the model itself."""
-    batch_size = next(len(x) for x in leaves(call) if type(x) is Padded)
+    """The outputs for two rows: one whose padding counts as real, and one that is short."""
+    first = next(x for x in leaves(call) if type(x) is Padded)
+    rows = [0, int(first.sizes.sum(1).argmin())]
 
-    def first_rows(x: Any) -> Any:
+    def two_rows(x: Any) -> Any:
         if type(x) is Padded:
-            data = x.data[:TRIAL_ROWS]
-            return Padded(data, torch.tensor([x._extent()[1:]] * len(data), device="cpu"), x.dims)
-        return x[:TRIAL_ROWS] if isinstance(x, Tensor) and x.shape[:1] == (batch_size,) else x
+            sizes = [x._extent()[1:], x.sizes.amin(0).tolist()]
+            return Padded(x.data[rows], torch.tensor(sizes, device="cpu"), x.dims)
+        return x[rows] if isinstance(x, Tensor) and x.shape[:1] == (len(first),) else x
 
     with trial_run(runner.model, call), suppress(Exception):  # the outputs then stay as they are
-        outputs = leaves(runner.run(copied_arguments(mapped(call, first_rows)))[0])
+        outputs = leaves(runner.run(copied_arguments(mapped(call, two_rows)))[0])
         return outputs if len(outputs) == count else None
     return None
 
@@ -114,6 +115,14 @@ def _outputs_at_full_width(runner: Runner, call: Call, count: int) -> list[Any] 
 def _widened(output: Padded, inputs: list[Padded], full: Padded) -> Tensor:
     """The data, with each padded dim as wide as the caller has it, and padded on that side."""
     data = output.data
+    if full.data.dim() > data.dim():  # with equal sizes, the engine has merged two dims for good
+        raise UnsupportedOperation(
+            "an output has a padded dim merged into another, and all samples of this batch are "
+            "shorter than that dim, so its layout can't be restored.\n"
+            "Fix: pad only as far as the longest sample, or flatten the output outside the model."
+        )
+    if full.data.dim() < data.dim():
+        full = output
     for dim, sizes in zip(output._axes, output.sizes.T, strict=True):
         alike = _input_dims_like(sizes, inputs)
         width = max(data.shape[dim], full.data.shape[dim])

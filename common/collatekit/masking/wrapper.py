@@ -18,7 +18,7 @@ from .boundary import on_the_side_of
 from .calling import MethodRunner
 from .compiling import Compiler
 from .forward_pass import in_forward_pass
-from .plain_batches import Masks, PlainBatch, checked_masks, masks_not_taken
+from .plain_batches import Masks, PlainBatch, checked_masks, has_padding, masks_not_taken
 from .plain_outputs import as_plain_tensors
 from .running import Runner
 from .table import Call, Func, UnsupportedOperation
@@ -79,7 +79,7 @@ def masked(
     Returns:
         A module that shares the model's parameters, attributes and methods, under the same names,
         so that a checkpoint of one loads into the other. A method runs masked if it is given a
-        `Padded`, or an argument that `masks` names. `isinstance` takes the module for the model.
+        `Padded`, or a named argument with its mask. `isinstance` takes the module for the model.
         Put `DistributedDataParallel` around it. It can't be traced or exported, so export the
         model itself.
 
@@ -245,7 +245,8 @@ def _call_method(
         return method(*args, **kwargs)
     if transformers_models.is_generate(model, name):
         return _generate(wrapper, method, call)
-    if wrapper._masks and (plain := PlainBatch(method, call, wrapper._masks)).is_named:
+    plain = PlainBatch(method, call, wrapper._masks) if wrapper._masks else None
+    if plain and plain.is_named and plain.has_a_mask:
         return _run_plain(wrapper, method, plain)
     if batches := _batches_in(call):
         return on_the_side_of(batches, _run(wrapper, _runner(wrapper, method), call))
@@ -277,8 +278,12 @@ def _generate(wrapper: Masked, generate: Func, call: Call) -> Any:
 def _run_plain(wrapper: Masked, method: Func | None, plain: PlainBatch) -> Any:
     _check_not_exporting()
     call = plain.with_padded(_not_padded(wrapper))
-    if plain.is_one_sample and not _batches_in(call):  # it came with no mask
-        return (method or wrapper._wrapped)(*call[0], **call[1])
+    batches = _batches_in(call)
+    is_compiled = bool(wrapper._compiler and batches)
+    if not (any(map(has_padding, batches)) or is_compiled or _batches_in(plain.call)):
+        function = wrapper._wrapped if method is None else method
+        args, kwargs = plain.for_the_function()
+        return function(*args, **kwargs)  # with no padding, it is right as it is
     transformers_models.check_label_count(wrapper._wrapped, call[1])
     runner = _runner(wrapper, method, is_plain=True)
     return as_plain_tensors(_run(wrapper, runner, call, plain), runner, call)

@@ -66,6 +66,17 @@ def test_an_output_keeps_the_models_layout(layout, side):
     torch.testing.assert_close(wrapped(x=batch.data, mask=batch.mask), layout(batch.data * 2))
 
 
+@pytest.mark.parametrize("lengths", [(3,), (3, 3)])
+def test_samples_of_one_length_keep_the_layout_or_are_refused(lengths):
+    batch = padded(sequences(lengths), size=8)
+    wrapped = masked(Model(lambda m, x, mask, layout: layout(x * 2)), masks={"x": "mask"})
+    for layout in (lambda x: x.reshape(-1, 4), lambda x: x.transpose(0, 1), lambda x: x.flatten(1)):
+        output = wrapped(x=batch.data, mask=batch.mask, layout=layout)
+        torch.testing.assert_close(output, layout(batch.data * 2))
+    with pytest.raises(UnsupportedOperation, match="pad only as far as the longest sample"):
+        wrapped(x=batch.data, mask=batch.mask, layout=lambda x: x.mT.flatten(1))
+
+
 def test_each_dim_of_an_output_follows_its_own_input():
     source, target = padded(sequences((2, 4)), side="left"), padded(sequences((3, 1)), size=5)
     model = Model(lambda m, x, y, **masks: y @ x.mT)
@@ -105,7 +116,9 @@ def test_a_mask_that_the_model_does_not_take_is_left_out():
 def test_a_model_that_uses_its_mask_and_its_lengths_gets_them():
     model = Model(lambda m, x, mask, lengths: (x * mask[..., None]).sum(1) / lengths[:, None])
     batch = padded(sequences(), side="left")
-    output = masked(model, masks={"x": "mask"})(x=batch.data, mask=batch.mask, lengths=batch.lengths)
+    output = masked(model, masks={"x": "mask"})(
+        x=batch.data, mask=batch.mask, lengths=batch.lengths
+    )
     torch.testing.assert_close(output, batch.mean())
 
 
@@ -150,7 +163,7 @@ def test_a_pad_value_inside_a_sample_is_no_padding(side):
 def test_one_sample_needs_no_mask_and_a_batch_does():
     wrapped, x = masked(Mean(), masks={"x": "mask"}), torch.randn(2, 3, 4)
     torch.testing.assert_close(wrapped(x[:1]), x[:1].mean(1))
-    with pytest.raises(UnsupportedOperation, match='the call has no "mask". It has "x"'):
+    with pytest.raises(UnsupportedOperation, match=r'the call has no "mask". It has "x"'):
         wrapped(x)
 
 
@@ -164,7 +177,7 @@ def test_a_padded_argument_that_is_not_named_is_refused_with_its_entry():
     model = Model(lambda m, x, weights, mask: x.mean(1) * weights.mean(1, True))
     batch, weights = padded(sequences()), padded([x.double() for x in tokens()])
     call = {"x": batch.data, "weights": weights.data, "mask": batch.mask}
-    with pytest.raises(UnsupportedOperation, match='masks={"x": "mask", "weights": "mask"}'):
+    with pytest.raises(UnsupportedOperation, match=r'masks={"x": "mask", "weights": "mask"}'):
         masked(model, masks={"x": "mask"})(**call)
     for source in ("mask", "x"):
         output = masked(model, masks={"x": "mask", "weights": source})(**call)
@@ -192,10 +205,12 @@ def test_labels_that_ignore_their_last_token_are_told_to_name_the_mask():
     model, ids = tagger(), tokens()
     labels = [F.pad(x[:-1], (0, 1), value=-100) for x in ids]
     call = {"ids": padded(ids).data, "labels": padded(labels, -100).data, "mask": padded(ids).mask}
-    with pytest.raises(UnsupportedOperation, match='use masks={"ids": "mask", "labels": "mask"}'):
+    with pytest.raises(UnsupportedOperation, match=r'use masks={"ids": "mask", "labels": "mask"}'):
         masked(model, masks={"ids": "mask", "labels": -100})(**call)
     total = sum(model(x[None], y[None]) * (len(x) - 1) for x, y in zip(ids, labels, strict=True))
-    assert_same(model, [masked(model, masks={"ids": "mask", "labels": "mask"})(**call)], [total / 14])
+    assert_same(
+        model, [masked(model, masks={"ids": "mask", "labels": "mask"})(**call)], [total / 14]
+    )
 
 
 def test_labels_that_ignore_a_prompt_are_not_taken_for_padded_on_the_left():
@@ -219,19 +234,24 @@ MASK = torch.tensor([[1, 1, 1], [1, 0, 0]])
 @pytest.mark.parametrize(
     ("masks", "mask", "message"),
     [
-        ({"inputs": "mask"}, MASK, 'none of the arguments in masks={"inputs": "mask"}. It has "x"'),
-        ({"inputs": "mask", "y": -100}, MASK, 'has "mask", but no argument that it goes with'),
+        ({"inputs": "mask"}, MASK, 'no input that is named in masks=.*. It has "x", "y"'),
+        ({"inputs": "mask", "y": -100}, MASK, "no input that is named"),
+        ({"inputs": "mask", "y": "y_mask"}, MASK, 'has "mask", but no argument that it goes with'),
         ({"x": "mask"}, 1 - MASK, "sample 0 is empty.\n.*1 or True on real positions"),
-        ({"x": "mask"}, MASK.roll(1), 'for "x", with masks={"x": "mask"}: .* both sides'),
+        (
+            {"x": "mask"},
+            torch.tensor([[1, 1, 1], [1, 0, 1]]),
+            'for "x", with masks={"x": "mask"}: .* a hole',
+        ),
         ({"x": "mask"}, MASK[:, :2], r"the mask is \[2, 2\], and the data is \[2, 3, 4\]"),
         ({"x": "mask"}, torch.tensor([9, 1]), "sample 0 has the length 9"),
         ({"x": 0}, MASK, "a pad value can't show which dim"),
     ],
 )
 def test_a_call_that_does_not_fit_the_masks_is_refused(masks, mask, message):
-    wrapped = masked(Model(lambda m, x, y, mask: x.mean(1)), masks=masks)
+    wrapped = masked(Model(lambda m, x, **rest: x.mean(1)), masks=masks)
     with pytest.raises(UnsupportedOperation, match=message):
-        wrapped(x=torch.randn(2, 3, 4), y=torch.ones(2, 6), mask=mask)
+        wrapped(x=torch.randn(2, 3, 4), y=torch.ones(2, 6), mask=mask, y_mask=torch.ones(2, 6))
 
 
 @pytest.mark.parametrize(
