@@ -2,3 +2,4 @@
 
 from . import along, attention, contractions, creation, indexing, joining, layout  # noqa: F401, I001
 from . import losses, metadata, norms, pointwise, recurrent, reductions, resizing, windows  # noqa: F401
+from . import row_writes  # noqa: F401
