@@ -32,7 +32,11 @@ class Runner:
         """`Padded` in, and `Padded` out."""
         key = "the order doesn't matter", self.model.training
         before = None if key in self.learned else self._kept_by_alone_modules()
-        output, notes = self._one_pass(call)
+        try:
+            output, notes = self._one_pass(call)
+        except TypeError as error:
+            self._refuse_if_it_works_alone(call, error)
+            raise
         if notes.numbers_after_total:
             self._check_totals_in_python(call, notes)
         if before is not None and before[0] != self._kept_by_alone_modules()[0]:
@@ -67,6 +71,14 @@ class Runner:
         with trial_run(self.model, call), suppress(Exception):
             return self._one_pass(copied_arguments(call), **settings)
         return None
+
+    def _refuse_if_it_works_alone(self, call: Call, error: TypeError) -> None:
+        """Python and torch reject an `Extent` with a TypeError. So they do the model's own bugs."""
+        if "" not in self.alone and Runner(self.model, [""])._trial(call) is not None:
+            refusal = UnsupportedOperation(
+                f"a size read from a padded dim is used as one number ({error})"
+            )
+            raise refusal.with_traceback(error.__traceback__) from error
 
     def _check_totals_in_python(self, call: Call, notes: ForwardPass) -> None:
         """A total has become a Python number, which can't be followed. So it is nudged instead.

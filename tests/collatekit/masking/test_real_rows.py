@@ -39,7 +39,7 @@ def flops(model, *batches):
 
 
 def between_layers(step):
-    """`step` gets a deferred tensor of [B, L, 4], and a layer that works on rows reads its result."""
+    """`step` gets a deferred tensor of [B, L, 4], and a layer on real rows reads its result."""
     return Model(
         lambda self, x: self.last(step(self, self.first(x))),
         first=nn.Linear(4, 4),
