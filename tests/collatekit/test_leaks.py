@@ -357,3 +357,43 @@ def test_positions_that_run_on_are_not_taken_for_a_pad_id():
 
     (leak,) = leaks_of(Model(with_positions, positions=nn.Embedding(20, 8, padding_idx=0)))
     assert leak.wrong_pad_id is None
+
+
+LOSSES = {  # of the losses and the mask, [B, L], with the call that is to blame
+    "a ratio of means": (lambda x, mask: (x * mask).mean() / mask.mean(), None),
+    "a mask with a mean of 1": (lambda x, mask: (x * mask / mask.mean()).mean(), None),
+    "a mean over the batch size": (lambda x, mask: (x * mask).mean() / len(x), "mean"),
+    "a ratio that forgets a mask": (lambda x, mask: x.mean() / mask.mean(), "mean"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_padded_length_may_cancel_in_a_loss(name):
+    reduce, blamed = LOSSES[name]
+
+    def loss(logits, ids):
+        return reduce(logits.square().sum(2), (ids % 3 > 0).float())
+
+    leaks = leaks_of(Model(lambda model, x, mask: x), loss)
+    assert [leak.call.name for leak in leaks] == ([blamed] if blamed else [])
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("statistic", ["mean", "std"])
+def test_rewards_that_are_standardised_with_their_padding(statistic, is_masked):
+    def loss(logits, ids):
+        rewards = ids.float().sqrt()
+        counted = rewards[ids != 0] if is_masked else rewards
+        advantages = rewards - counted.mean() if statistic == "mean" else rewards / counted.std()
+        return (advantages * logits[..., 0])[ids != 0].mean()
+
+    leaks = leaks_of(Model(lambda model, x, mask: x), loss)
+    assert [leak.call.name for leak in leaks] == ([] if is_masked else [statistic])
+
+
+def test_padded_targets_behind_a_max_are_blamed_on_the_loss():
+    def with_context(model, x, mask):
+        return x + x.masked_fill(~mask[..., None], 9).max(1, keepdim=True).values
+
+    leaks = leaks_of(Model(with_context), lambda logits, ids: F.cross_entropy(logits.mT, ids % 3))
+    assert [leak.call.name for leak in leaks] == ["max", "cross_entropy"]

@@ -1,7 +1,7 @@
 """Say where a leak is, what its operation does with the padding, and how to mend that."""
 
 from .calls import Call, Reshape
-from .facts import ATTENTIONS, DIVISIONS, MAXIMA, MINIMA, RANKINGS, is_loss
+from .facts import ATTENTIONS, DIVISIONS, MAXIMA, MINIMA, RANKINGS, SPREADS, is_loss
 from .leak import Cause, Leak
 from .randomness import RECURRENT
 
@@ -118,7 +118,7 @@ _BY_NAME = {
     **dict.fromkeys(RANKINGS, _RANKING),
     **dict.fromkeys(ATTENTIONS, _ATTENTION),
     **dict.fromkeys(_SOFTMAXES, _SOFTMAX),
-    **dict.fromkeys(["mean", "var", "std", "var_mean", "std_mean"], _MEAN),
+    **dict.fromkeys(SPREADS | {"mean"}, _MEAN),
     **dict.fromkeys(_SUMS, _SUM),
     **dict.fromkeys(_INDEXING, _LAST_STEP),
     **dict.fromkeys(["add", "iadd", "radd", "embedding", "cat"], _POSITIONS),
@@ -188,7 +188,7 @@ def _fix(leak: Leak) -> str:
         return f"{_TARGETS} {_FIRST_TOKEN}" if ignores_some else _TARGETS
     if name == "ctc_loss":
         return "This loss reads the padding. Pass each sample's real input and target length."
-    if is_loss(name) or (leak.in_loss and call.size == 1):
+    if is_loss(name) or (leak.in_loss and call.size == 1 and call.is_learned):
         return _MASKED_LOSS
     if name in RECURRENT:
         return _on_rnn(call)

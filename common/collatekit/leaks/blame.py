@@ -6,7 +6,7 @@ import numpy as np
 
 from . import checks, reductions, sizing
 from .calls import FLOAT32_ROUNDING, Call, Trace, upstream
-from .facts import is_loss
+from .facts import SPREADS, is_loss
 from .leak import Cause, Leak
 from .matching import SAME
 from .origins import origin_of_nan, past_rotary_embedding, with_origin
@@ -57,6 +57,13 @@ def _is_negligible(leak: Leak, references: list[Trace]) -> bool:
         return False
     own = references[leak.reference].twin_of(leak.call)
     return leak.in_loss or own is None or (own.gap or 0) < 100 * NEGLIGIBLE
+
+
+def _standardises(call: Call, reference: Trace) -> bool:
+    """As for rewards. A mean that divides, as in mask / mask.mean(), may cancel out."""
+    if call.name == "mean":
+        return any(user.name in ("sub", "isub") for user in reference.users_of(call))
+    return call.name in SPREADS
 
 
 class _Examination:
@@ -132,9 +139,15 @@ class _Examination:
 
         is_clean_reduction = twins.error() <= max(reductions.TOLERANCE, self.tolerance)
         is_reduction = call.size == 1 or call.size < reductions.input_size(call)
-        if in_loss and (is_clean_reduction or not call.is_learned):  # or a count of the targets
+        if in_loss and is_clean_reduction:
             return None
+        if in_loss and not call.is_learned:  # such as a count of the targets, which may differ
+            if not _standardises(call, reference) or not twins.has_padding():
+                return None
+            return Leak(batched, Cause.PADDING, True, sizing.change_in_reduction(twins))
         if in_loss and is_reduction and twins.has_padding() and self._is_across_batch(twins):
+            if self._padding_cancels(call, reference):
+                return None
             return Leak(
                 batched, checks.cause_in_loss(twins), True, sizing.change_in_reduction(twins)
             )
@@ -148,6 +161,10 @@ class _Examination:
                 return Leak(batched, Cause.ROWS_MIXED_UP, True)
             return Leak(batched, Cause.BY_DESIGN, True)
         return Leak(batched, cause, in_loss, self._size(call, reference))
+
+    def _padding_cancels(self, call: Call, reference: Trace) -> bool:
+        users = [self._twins(user) for user in reference.users_of(call) if self.mixed.at(user.site)]
+        return bool(users) and all(map(self._twins(call).padding_cancels_in, users))
 
     def _size(self, call: Call, reference: Trace) -> float:
         mates = [trace for trace in self.references if trace is not reference]

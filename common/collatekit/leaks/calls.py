@@ -82,6 +82,10 @@ class Trace:
         own = self.at(call.site)
         return own[call.turn] if call.turn < len(own) else None
 
+    def users_of(self, call: Call) -> list[Call]:
+        """The calls that take its result on the way to the outputs."""
+        return [later for later in upstream(self.outputs) if call in later.inputs]
+
     def __getstate__(self) -> dict[str, Any]:
         # The calls come first and in order, so pickle never has to recurse through their inputs.
         return {"calls": self.calls, **vars(self), "_by_site": dict(self._by_site)}

@@ -13,6 +13,7 @@ MAXIMA = {"max", "amax", "argmax", "max_pool1d", "max_pool2d", "max_pool3d"}
 MAXIMA |= {"adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"}
 MINIMA = {"min", "amin", "argmin"}
 RANKINGS = {"topk", "sort", "kthvalue", "median"}
+SPREADS = {"var", "std", "var_mean", "std_mean"}
 DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
 ATTENTIONS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _ID_TESTS = {"eq", "ne", "gt"}

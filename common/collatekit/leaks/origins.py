@@ -39,7 +39,7 @@ def with_origin(leak: Leak, references: list[Trace], mixed: Trace, tolerance: fl
         twins = Twins(call, references, mixed, tolerance)
         if len(twins.own) < len(references):
             continue
-        if twins.has_padding() and twins.have_right_inputs() and twins.picks_other_values():
+        if not leak.in_loss and twins.have_right_inputs() and twins.picks_other_values():
             return replace(leak, call=call)
         if (pad_id := _unexpected_pad_id(twins)) is not None:
             return replace(leak, wrong_pad_id=(call, pad_id))

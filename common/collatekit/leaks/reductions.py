@@ -75,6 +75,19 @@ class Twins:
         values = [call.facts.get(fact) for call in (self.mixed, *self.own)]
         return None not in values and _close(np.array(values[0]), self.shares @ values[1:])
 
+    def padding_cancels_in(self, division: "Twins") -> bool:
+        """As in (losses * mask).mean() / mask.mean(), where this call is the first mean."""
+        parts = [
+            (call.facts.get("numerator"), call.facts.get("divisor"))
+            for call in (division.mixed, *division.own)
+        ]
+        if len(division.own) != len(self.own) or any(None in pair for pair in parts):
+            return False
+        (numerator, divisor), *own = np.array(parts)
+        counts = self.shares * [input_size(call) for call in self.own]
+        real_numerator, real_divisor = counts @ own
+        return _close(numerator * real_divisor, real_numerator * divisor)
+
     def error(self) -> float:
         """How far the result is from the nearest sum, mean or extreme of the samples' own."""
         result = self.mixed.value
