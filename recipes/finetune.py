@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on prompts and answers: padded, under a token budget, and packed.
+"""Fine-tune distilgpt2 on prompts and answers: padded, masked, under a token budget, and packed.
 
 The loss is on the answers alone. It needs transformers, and downloads the model.
 `python -m recipes.finetune NAME` takes another one.
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from collatekit import BucketBatchSampler, Collate, PackBatchSampler, Pad, to_device
+from collatekit import BucketBatchSampler, Collate, PackBatchSampler, Pad, masked, to_device
 from collatekit.hf import PackedCollator
 
 IGNORE, BATCH_SIZE, BUDGET = -100, 8, 256
@@ -49,6 +49,7 @@ def make_loaders(samples: Any, model: Any) -> dict[str, DataLoader[Any]]:
     rows = PackBatchSampler(lengths, budget=BUDGET)
     return {
         "padded": DataLoader(samples, BATCH_SIZE, shuffle=True, collate_fn=pad),
+        "masked": DataLoader(samples, BATCH_SIZE, shuffle=True, collate_fn=pad),
         "token budget": DataLoader(samples, batch_sampler=buckets, collate_fn=pad),
         "packed": DataLoader(samples, batch_sampler=rows, collate_fn=PackedCollator(model)),
     }
@@ -87,6 +88,8 @@ def compare(pretrained: Any, train: list[Any], held_out: list[Any]) -> None:
     print(f"{'':12}  held-out loss  steps  padding  tokens/s  loss after")
     for way, loader in make_loaders(train, pretrained).items():
         model, batches = copy.deepcopy(pretrained), list(loader)
+        if way == "masked":  # the same random batches, whose padding it doesn't compute
+            model = masked(model, masks={"input_ids": "attention_mask", "labels": "attention_mask"})
         padding = 1 - tokens / sum(batch["input_ids"].numel() for batch in batches)
         before, started = mean_loss(model, tests[way]), time.perf_counter()
         train_epoch(model, batches)

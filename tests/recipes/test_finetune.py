@@ -18,17 +18,17 @@ def test_only_the_answer_and_its_end_are_targets():
     assert sample == {"input_ids": [3, 4, 5, 1], "labels": [-100, -100, 5, 1]}
 
 
-def test_all_three_ways_start_from_the_loss_of_each_sample_alone_and_lower_it(capsys):
+def test_all_four_ways_start_from_the_loss_of_each_sample_alone_and_lower_it(capsys):
     model = tiny("gpt2")
     train, held_out = (finetune.encode(finetune.make_pairs(n, n), BY_WORD) for n in (96, 12))
     finetune.compare(model, train, held_out)
     targets = [sum(label != -100 for label in sample["labels"]) for sample in held_out]
     expected = np.average([alone(model, sample).loss for sample in held_out], weights=targets)
     rows = [line.split()[-5:] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [float(row[0]) for row in rows] == pytest.approx([expected] * 3, abs=1e-4)
+    assert [float(row[0]) for row in rows] == pytest.approx([expected] * 4, abs=1e-4)
     assert all(float(row[4]) < expected - 0.005 for row in rows)
     padding = [int(row[2].removesuffix("%")) for row in rows]
-    assert padding[0] > padding[1] > padding[2] == 0
+    assert min(padding[:2]) > padding[2] > padding[3] == 0
 
 
 def test_every_answer_token_weighs_the_same_however_full_its_batch(monkeypatch):
