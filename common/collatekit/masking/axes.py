@@ -28,6 +28,7 @@ class Part(NamedTuple):
     sizes: Any = ()  # each sample's own, if it is ragged: a tuple, or a traced `SymbolicSize`
     is_batch: bool = False
     is_padded: bool = False  # a part is ragged, but not padded, if its sizes happen to be equal
+    order: tuple[int, ...] = ()  # of a batch that the model has sorted: the sample in each row
 
     @property
     def size(self) -> Any:
@@ -79,6 +80,16 @@ def is_padded(*axes: Axis) -> bool:
     return any(part.is_padded for axis in axes for part in axis)
 
 
+def is_reordered(*axes: Axis) -> bool:
+    return any(part.order for axis in axes for part in axis)
+
+
+def samples_in_rows(*axes: Axis) -> Sequence[int]:
+    """The sample in each row of the batch. Sizes are always listed by sample, and not by row."""
+    batch = next(part for axis in axes for part in axis if part.is_batch)
+    return batch.order or range(batch.width)
+
+
 def batch_dim(axes: Axes) -> int | None:
     return next((dim for dim, axis in enumerate(axes) if has_batch(axis)), None)
 
@@ -109,6 +120,8 @@ def per_sample(number: Any, axes: Axes) -> Tensor:
     if len(number.values) != axes[dim][index].width:
         raise UnsupportedOperation(f"combines the sizes {number!r} with another batch")
     values = _as_tensor(number)
+    if order := axes[dim][index].order:
+        values = values[list(order)]
     values = values if len(axes[dim]) == 1 else values[positions(axes, dim, index)]
     return values.view([-1 if d == dim else 1 for d in range(len(axes))])
 

@@ -9,7 +9,16 @@ from torch import Tensor
 from .._core.nested import leaves, mapped
 from ..containers import Padded
 from ..rules import Pad
-from .axes import axis_of, batch_dim, is_ragged, real_mask, size_of
+from .axes import (
+    axis_of,
+    batch_dim,
+    has_batch,
+    is_ragged,
+    is_reordered,
+    real_mask,
+    replaced,
+    size_of,
+)
 from .counts import as_one_number, counts_whole_batch
 from .dispatch import untracked
 from .extent import BatchSize, Extent
@@ -75,6 +84,9 @@ def tracked(data: Tensor, dims: Sequence[int], sizes: Sequence[Extent]) -> Tenso
 
 
 def leave(output: Any) -> Any:
+    """The model's output, with a `Padded` or a `Packed` for each tensor whose size varies."""
+    if any(current_pass().unvisited_rows):
+        raise UnsupportedOperation("it picks some rows of the batch dim, and not the others")
     if any(map(_is_count, leaves(output))):
         output = mapped(output, lambda x: as_one_number(x) if _is_count(x) else x)
     with untracked():
@@ -91,10 +103,17 @@ def to_padded(x: Any) -> Any:
     return padded(data, {dim: size.values for dim, size in sizes.items()})
 
 
+class MergedDim(int):
+    """A ragged dim that the model had merged with the batch, as in [B * T, V]."""
+
+
 def padded(data: Any, sizes: dict[int, Any]) -> Any:
+    """The container for what `batch_first` gave."""
     if not sizes:
         return data
-    return Padded(data, torch.tensor([*sizes.values()], device="cpu").T.contiguous(), (*sizes,))
+    table = torch.tensor([*sizes.values()], device="cpu").T.contiguous()  # [B, ragged dims]
+    batch = Padded(data, table, tuple(map(int, sizes)))
+    return batch.to_packed() if MergedDim in map(type, sizes) else batch
 
 
 def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
@@ -102,19 +121,48 @@ def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
     if not isinstance(x, Ragged):
         return x, {}
     check_fresh(x)
-    if (dim := batch_dim(x.axes)) is None and (isinstance(x, PerSample) or is_ragged(*x.axes)):
-        count = sample_count([x])
-        fits = (1, count) if current_pass().may_guess_the_batch_dim else (1,)
-        rows = [d for d, n in enumerate(x.shape) if n in fits and not x.axes[d]]
-        if not is_ragged(*x.axes):  # it keeps its layout, so the caller will look in dim 0
-            rows = [d for d in rows if d == 0]
-        if not rows:
-            raise UnsupportedOperation("an output varies by sample, but has no batch dim")
-        x = with_batch(x, dim := rows[0], axis_of(BatchSize(count)))
-    if dim is None or not is_ragged(*x.axes):
+    if hasattr(x, "packed_rows"):  # the batch_sizes of a PackedSequence
         return x.view_as(x), {}
+    if is_reordered(*x.axes):
+        raise UnsupportedOperation("an output has its samples in another order than the input")
+    if not has_batch(*x.axes) and (isinstance(x, PerSample) or is_ragged(*x.axes)):
+        x = _with_batch_dim(x)
+    if not is_ragged(*x.axes):
+        return x.view_as(x), {}
+    dim = batch_dim(x.axes)
     if len(x.axes[dim]) > 1:
-        raise UnsupportedOperation("a ragged output has the batch merged with another dim")
+        return _unmerged(x, dim)
     x = in_order(x, set(range(x.dim())) - {dim})
-    data, axes = filled(x, 0).movedim(dim, 0), [axis for d, axis in enumerate(x.axes) if d != dim]
-    return data, {d - len(axes): size_of(axis) for d, axis in enumerate(axes) if axis}
+    axes = [axis for d, axis in enumerate(x.axes) if d != dim]
+    sizes = {d - len(axes): size_of(axis) for d, axis in enumerate(axes) if axis}
+    return filled(x, 0).movedim(dim, 0), sizes
+
+
+def _with_batch_dim(x: Any) -> Any:
+    """An output such as `arange(L)[None]`, with the batch in the dim that the model left for it."""
+    count = sample_count([x])
+    fitting = (1, count) if current_pass().may_guess_the_batch_dim else (1,)
+    dims = [dim for dim, size in enumerate(x.shape) if size in fitting and not x.axes[dim]]
+    if not is_ragged(*x.axes):  # it keeps its layout, so the caller will look in dim 0
+        dims = [dim for dim in dims if dim == 0]
+    batch = axis_of(BatchSize(count))
+    if dims:
+        return with_batch(x, dims[0], batch)
+    if count == 1 and type(x) is Ragged:  # a batch of one leaves no trace in x.view(-1, V)
+        dim = next(dim for dim, axis in enumerate(x.axes) if axis)
+        return with_axes(x.view_as(x), replaced(x.axes, [dim], batch + x.axes[dim]))
+    raise UnsupportedOperation("an output varies by sample, but has no batch dim")
+
+
+def _unmerged(x: Any, dim: int) -> tuple[Tensor, dict[int, Extent]]:
+    """[B * T, V] or [T * B, V] as [B, T, V], where each sample has the rows that it has alone."""
+    if is_ragged(*replaced(x.axes, [dim])):
+        raise UnsupportedOperation("a ragged output has the batch merged with another dim")
+    parts = x.axes[dim]
+    place = [part.is_batch for part in parts].index(True)
+    rows = parts[:place] + parts[place + 1 :]
+    apart = x.unflatten(dim, [part.width for part in parts]).movedim(dim + place, 0)
+    apart = apart.flatten(dim + 1, dim + len(rows))
+    axes = [(parts[place],), *replaced(x.axes, [dim], rows)]
+    apart = in_order(with_axes(apart, axes), [dim + 1])
+    return apart.view_as(apart), {MergedDim(dim - x.dim()): size_of(rows)}

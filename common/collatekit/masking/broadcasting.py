@@ -105,7 +105,9 @@ def _rank(axis: Axis, width: int) -> tuple[bool, ...]:
     return width != 1, is_padded(axis), has_batch(axis), bool(axis)
 
 
-def _order(axis: Axis) -> int:
-    """How often the batch is repeated along the dim. One sample has no order."""
+def _order(axis: Axis) -> Hashable:
+    """How often the batch is repeated along the dim, and how it is sorted."""
     index = [part.is_batch for part in axis].index(True)
-    return math.prod(part.width for part in axis[:index]) if axis[index].width > 1 else 1
+    if axis[index].width == 1:  # one sample has no order
+        return 1, ()
+    return math.prod(part.width for part in axis[:index]), axis[index].order

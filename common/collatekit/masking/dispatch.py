@@ -34,6 +34,8 @@ _USES_THE_AUTOGRAD_GRAPH = set(
         torch.autograd.backward,
     )
 )
+# Rules for kernels that `__torch_function__` never sees. One may return NotImplemented.
+KERNEL_RULES: dict[Func, Func] = {}
 
 
 def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -253,6 +255,10 @@ class EscapeGuard(torch_private.DispatchMode):
                 f"{func} is called from TorchScript or C++, where the sizes are lost"
             )
         with NoTorchFunction():
+            if kernel_rule := KERNEL_RULES.get(func):
+                result = kernel_rule(func, *args, **(kwargs or {}))
+                if result is not NotImplemented:
+                    return result
             return func(*args, **(kwargs or {}))
 
 

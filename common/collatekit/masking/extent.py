@@ -1,16 +1,18 @@
 """What a model gets when it reads a shape: an `Extent` holds one number per sample."""
 
+import inspect
 import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable
 from itertools import repeat
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from .forward_pass import current_pass, in_forward_pass
+from .memoizing import is_calling_lru_cache
 from .symbolic_sizes import SymbolicSize
 from .table import UnsupportedOperation
 from .torch_private import function_mode_is_on, in_backward_pass
@@ -20,6 +22,29 @@ _DIVISIONS = (operator.truediv, operator.floordiv)
 
 
 class _SymbolicInt(int, torch.SymInt): ...  # type: ignore[misc]
+
+
+class SampleTooSmall(UnsupportedOperation):
+    """A sample fails alone as well, so no way of running the batch can help."""
+
+
+class SizeNode:
+    """What torch's C++ code holds of an `Extent`. It can hand it on, but not compute with it."""
+
+    def __init__(self, extent: "Extent") -> None:
+        self.extent = extent
+
+    def is_int(self) -> bool:
+        return True
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UnsupportedOperation(f"needs one number, and gets the sizes {self.extent!r}")
 
 
 class Extent:
@@ -87,8 +112,8 @@ class Extent:
         return _SymbolicInt if self.is_symbolic() else type(self.examples[0])
 
     @property
-    def node(self) -> Any:  # what torch would compute with
-        raise UnsupportedOperation(f"needs one number, and gets the sizes {self!r}")
+    def node(self) -> "SizeNode":
+        return SizeNode(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[type, tuple[Any, ...]]:
         return Extent, (self.values,)
@@ -112,7 +137,9 @@ class Extent:
 
     def __hash__(self) -> int:
         if not self.uniform:
-            raise TypeError(f"{self!r} can't be a key")
+            if not is_calling_lru_cache(inspect.currentframe().f_back):  # type: ignore[union-attr]
+                raise UnsupportedOperation(f"needs one number for a key, and gets {self!r}")
+            return hash((self.values, self.origin))
         self.is_key = True
         return hash(self.single())
 
@@ -210,6 +237,18 @@ def for_all(condition: Any) -> bool:
         return bool(condition)
     values = condition.values
     return values.is_always(True) if type(values) is SymbolicSize else all(values)
+
+
+def require_large_enough(fits: Any, size: Any, need: str) -> None:
+    """Refuse the first sample for which `fits` is false. `need` says what the operation needs."""
+    if for_all(fits):
+        return
+    sample = fits.examples.index(False) if type(fits) is Extent else 0
+    own = size.examples[sample] if type(size) is Extent else size
+    raise SampleTooSmall(
+        f"{need}, and the size of sample {sample} is down to {own} here. That sample is too small "
+        "for this model, alone too"
+    )
 
 
 def varies(size: Any) -> bool:

@@ -26,6 +26,8 @@ class ForwardPass:
     has_lost_the_batch_dim: bool = False
     # The sizes that a cache has taken for plain ints, and which it may hand back as those.
     cached_sizes: dict[int, Any] = field(default_factory=dict)
+    # For each tensor that the model goes through row by row, the rows that it has yet to take.
+    unvisited_rows: list[set[int]] = field(default_factory=list)
     # In a trial, the modules that run alone take their samples forwards (1) or backwards (-1).
     trial_order: int | None = None
 

@@ -8,7 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .axes import Axes, Axis, Part, axis_of, batch_dim, has_batch, is_ragged, replaced
+from .axes import (
+    Axes,
+    Axis,
+    Part,
+    axis_of,
+    batch_dim,
+    has_batch,
+    is_ragged,
+    is_reordered,
+    replaced,
+    samples_in_rows,
+)
 from .extent import BatchSize, Extent, find, substitute
 from .forward_pass import current_pass
 from .table import Func, UnsupportedOperation
@@ -25,6 +36,13 @@ def sample_count(values: Sequence[Any]) -> int:
 
 
 def samples_of(x: Tensor, count: int) -> list[Tensor]:
+    """`split_samples`, for a caller that also deals out plain arguments by row."""
+    if is_reordered(*axes_of(x)):
+        raise UnsupportedOperation("is given a batch that the model has sorted")
+    return split_samples(x, count)
+
+
+def split_samples(x: Tensor, count: int) -> list[Tensor]:
     """What `x` is for each sample alone: unpadded, and with a batch of one."""
     if isinstance(x, PerSample):
         return x.samples
@@ -33,6 +51,9 @@ def samples_of(x: Tensor, count: int) -> list[Tensor]:
     whole = x.view([part.width for part in parts])
     dim = batch_dim([(part,) for part in parts])
     rows = [whole] * count if dim is None else whole.split(1, dim)
+    if is_reordered(*axes):
+        order = samples_in_rows(*axes)
+        rows = [rows[order.index(sample)] for sample in range(count)]
     samples = []
     for index, row in enumerate(rows):
         for dim, part in enumerate(parts):
@@ -49,7 +70,7 @@ def own_size(axis: Axis, sample: int) -> int:
 def call_each(func: Func, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     values = find((args, kwargs), (Ragged, Extent))
     count = sample_count(values)
-    own = {id(x): x.values if isinstance(x, Extent) else samples_of(x, count) for x in values}
+    own = {id(x): x.values if isinstance(x, Extent) else split_samples(x, count) for x in values}
     results = []
     for index in range(count):
         mine = {key: column[index] for key, column in own.items()}
@@ -97,6 +118,7 @@ def _padded(results: Sequence[Tensor], axes: Axes) -> Tensor:
         row = result.reshape([p.own(index) for p in parts]) if len(parts) > len(axes) else result
         gaps = [0 if part.is_batch else part.width - part.own(index) for part in reversed(parts)]
         rows.append(F.pad(row, [n for gap in gaps for n in (0, gap)]) if any(gaps) else row)
+    rows = [rows[sample] for sample in samples_in_rows(*axes)]
     whole = torch.cat(rows, [part.is_batch for part in parts].index(True)).contiguous()
     shape = [math.prod(part.width for part in axis) for axis in axes_in_full]
     return with_axes(whole.view(shape) if len(parts) > len(axes) else whole, axes)
@@ -122,7 +144,9 @@ def with_batch(x: Tensor, dim: int, axis: Axis) -> Tensor:
     if not current_pass().may_guess_the_batch_dim:
         raise UnsupportedOperation("lines the batch up with a dim that only happens to be as long")
     count, only = len(x.samples), replaced([()] * x.dim(), [dim], axis)
-    rows = [samples_of(with_axes(s.expand(shape), only), count)[i] for i, s in enumerate(x.samples)]
+    rows = [
+        split_samples(with_axes(s.expand(shape), only), count)[i] for i, s in enumerate(x.samples)
+    ]
     return join(rows, axes)
 
 

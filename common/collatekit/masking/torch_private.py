@@ -21,6 +21,9 @@ DispatchMode = TorchDispatchMode
 NoTorchFunction = torch._C.DisableTorchFunction
 # `torch.compiler.disable` imports the whole compiler at once, which takes seconds.
 never_compiled = torch._disable_dynamo
+# `pack_padded_sequence` and `pad_packed_sequence` can't be overridden. The calls inside them can.
+pack_padded = torch._pack_padded_sequence
+pad_packed = torch._pad_packed_sequence
 
 
 def in_backward_pass() -> bool:
@@ -46,6 +49,12 @@ def has_saved_tensor_hooks() -> bool:
 def has_function_modes() -> bool:
     """Whether another `TorchFunctionMode` waits for the call. Their stack isn't public."""
     return torch._C._len_torch_function_stack() > 0
+
+
+def has_function_mode(kind: type) -> bool:
+    """Whether a `TorchFunctionMode` of that class would get a call that is made now."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return function_mode_is_on() and kind in map(type, modes)
 
 
 def function_mode_is_on() -> bool:

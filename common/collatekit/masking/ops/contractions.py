@@ -12,7 +12,7 @@ from ..axes import Axis, has_batch, is_padded, is_ragged
 from ..broadcasting import Labels, from_right, line_up
 from ..dispatch import apply
 from ..table import Func, UnsupportedOperation, rule
-from ..tensor import Ragged, axes_of, clear_padding, filled, with_axes
+from ..tensor import Ragged, axes_of, clear_padding, filled, require_fixed_dims, with_axes
 
 
 def contract(
@@ -70,6 +70,17 @@ def add_product(
     product = product if alpha == 1 else apply(torch.mul, product, alpha)
     bias = apply(Tensor.to, input, product.dtype)  # as autocast would
     return apply(torch.add, product, bias, alpha=beta) if beta else product
+
+
+@rule("cdist", several=True)
+def cdist(func: Func, x1: Tensor, x2: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    for x in (x1, x2):
+        require_fixed_dims(x, -1)
+    labels = [from_right(x1.dim(), "row", "inner"), from_right(x2.dim(), "column", "inner")]
+    output = from_right(max(x1.dim(), x2.dim()), "row", "column")
+    tensors, axes = contract([x1, x2], labels, output)
+    # Not cleared in place, since the backward pass divides by the distances.
+    return filled(with_axes(func(*tensors, *args, **kwargs), axes), 0)
 
 
 @rule("outer", several=True)

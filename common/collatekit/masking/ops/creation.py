@@ -49,8 +49,12 @@ def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
     if numbers:
         return apply(torch.add, result.zero_(), numbers[0]).to(result.dtype)
     if "empty" in name_of(func):
-        return result.zero_()
-    return with_safe_padding(result, 0) if "full" in name_of(func) else result
+        result.zero_()
+    if "full" in name_of(func):
+        result = with_safe_padding(result, 0)
+    if any(axes):
+        result.is_new = True  # so the model may fill it in row by row
+    return result
 
 
 @rule("new", several=True)
@@ -61,9 +65,17 @@ def new(func: Func, input: Tensor, *arguments: Any) -> Tensor:
     return create(Tensor.new_empty, input, *arguments)
 
 
-@rule("new_tensor")
+@rule("new_tensor", several=True)
 def new_tensor(func: Func, input: Tensor, data: Any, **options: Any) -> Tensor:
-    return apply(torch.tensor, data, **{"dtype": input.dtype, "device": input.device} | options)
+    options = {"dtype": input.dtype, "device": input.device} | options
+    return apply(torch.tensor, data, **options)
+
+
+@rule(torch.tensor)
+def copy_of(func: Func, data: Any, **options: Any) -> Tensor:
+    if not isinstance(data, Tensor):
+        raise UnsupportedOperation("makes a tensor of sizes")
+    return with_axes(func(data, **options), axes_of(data))
 
 
 @rule("arange")

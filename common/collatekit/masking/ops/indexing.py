@@ -17,14 +17,16 @@ from ..axes import (
     per_sample,
     positions,
     replaced,
+    width_of,
 )
 from ..broadcasting import broadcast, from_right, line_up
 from ..dispatch import apply
-from ..extent import Extent, each, find, for_all
+from ..extent import BatchSize, Extent, each, find, require_large_enough
 from ..samples import call_each, join, with_batch
 from ..table import Func, UnsupportedOperation, rule
 from ..tensor import (
     PerSample,
+    Ragged,
     axes_of,
     checked_positions,
     dims_of,
@@ -36,6 +38,7 @@ from ..tensor import (
     with_safe_padding,
 )
 from ..views import as_view_of, note_cut, shares_memory
+from .batch_dim import MIXES_SAMPLES, as_blocks, is_row_of_new_tensor, is_sorting, reorder, row_of
 from .pointwise import pointwise
 
 
@@ -44,6 +47,15 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
     entries = _one_per_dim(input, index)
     if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in entries):
         return _by_mask(input, entries)
+    if entries and is_row_of_new_tensor(input, entries[0]):
+        if find(entries, (Ragged, Extent)):
+            raise UnsupportedOperation(MIXES_SAMPLES)
+        return row_of(input, entries[0])[tuple(entries[1:])]
+    chosen = [dim for dim, entry in enumerate(entries) if not _is_whole(entry)]
+    if len(chosen) == 1 and len(entries) == input.dim():
+        [dim] = chosen
+        if is_sorting(input, dim, entries[dim]):
+            return reorder(input, dim, entries[dim])
     if any(isinstance(entry, Tensor) for entry in entries):
         return _by_positions(input, entries)
     if isinstance(input, PerSample):
@@ -75,7 +87,10 @@ def _one_per_dim(x: Tensor, index: Any) -> list[Any]:
 
 
 def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
-    x, before = in_order(x, [dim]), (slice(None),) * dim
+    before = (slice(None),) * dim
+    if has_batch(axes_of(x)[dim]) and _cuts_at_batch_size(entry):
+        return as_blocks(x[(*before, entry)], x, dim)
+    x = in_order(x, [dim])
     numbers = [shape_of(x)[dim], entry.start, entry.stop, entry.step]
     if not find(numbers, Extent):
         return with_axes(x[(*before, entry)], axes_of(x))
@@ -92,12 +107,18 @@ def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
     return with_axes(x[(*before, entry)], axes)
 
 
+def _cuts_at_batch_size(entry: slice) -> bool:
+    """As `both[:B]` and `both[B:]` do, after `cat` along the batch."""
+    bounds = {type(bound) for bound in (entry.start, entry.stop) if bound is not None}
+    return bounds == {BatchSize} and entry.step is None
+
+
 def _select(x: Tensor, dim: int, index: Any) -> Tensor:
     x, size = in_order(x, [dim]), shape_of(x)[dim]
     index = index if type(index) is Extent else int(index)
     if Extent in (type(size), type(index)):
-        if not for_all((-size <= index) & (index < size)):
-            raise UnsupportedOperation(f"picks position {index!r} of {size!r}")
+        fits = (-size <= index) & (index < size)
+        require_large_enough(fits, size, f"picks position {index!r} of dim {dim}")
         index = index % size
         if not index.uniform:
             x, index = as_view_of(x, take(x, dim, per_sample(index, axes_of(x)), ())), 0
@@ -164,6 +185,10 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
         if x is not input or any(is_ragged(*axes_of(v)) for v in find([value], Tensor)):
             raise UnsupportedOperation("writes a padded tensor through a mask")
         return func(input, mask, value)
+    if entries and is_row_of_new_tensor(input, entries[0]):
+        if find([entries, value], (Ragged, Extent)):
+            raise UnsupportedOperation("writes values of the whole batch to one sample's row")
+        return func(row_of(input, entries[0]), tuple(entries[1:]), value)
     part = getitem(Tensor.__getitem__, input, index)
     write = Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_
     if shares_memory(part, input):
@@ -188,9 +213,26 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
 def narrow(func: Func, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     size = shape_of(input)[dim]
     start = start + size * (start < 0)
-    if not for_all((start >= 0) & (start + length <= size)):
-        raise UnsupportedOperation(f"takes {length!r} positions from {start!r} of {size!r}")
+    fits = (start >= 0) & (start + length <= size)
+    require_large_enough(fits, size, f"takes {length!r} positions from {start!r}")
     return _slice(input, dim % input.dim(), slice(start, start + length))
+
+
+@rule("diagonal")
+def diagonal(func: Func, input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    dims, offset = dims_of(input, [dim1, dim2]), int(offset)
+    x = in_order(input, dims)
+    rows, columns = (shape_of(x)[dim] for dim in dims)
+    size = each(_diagonal_length, rows, columns, offset)
+    result = func(x, offset, dim1, dim2)
+    if type(size) is Extent:  # the longest rows and the longest columns may not be one sample's
+        result = result.narrow(-1, 0, width_of(size))
+    kept = [axis for dim, axis in enumerate(axes_of(x)) if dim not in dims]
+    return with_axes(result, [*kept, axis_of(size)])
+
+
+def _diagonal_length(rows: int, columns: int, offset: int) -> int:
+    return max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
 
 
 @rule("select index_select", several=True)

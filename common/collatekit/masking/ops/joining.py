@@ -9,9 +9,11 @@ from torch import Tensor
 from ..axes import axis_of, has_batch, is_padded, real_mask, replaced
 from ..broadcasting import from_right, line_up
 from ..dispatch import apply
+from ..extent import Extent, find
 from ..samples import with_batch
 from ..table import Func, rule
 from ..tensor import axes_of, in_order, regrouped, require_fixed_dims, shape_of, with_axes
+from .batch_dim import as_blocks, join_blocks
 
 
 @rule("cat concat concatenate", several=True)
@@ -19,6 +21,8 @@ def cat(func: Func, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = 
     tensors = [x for x in tensors if x.shape != (0,)] or tensors  # torch skips these too
     ndim = tensors[0].dim()
     dim = range(ndim)[dim if axis is None else axis]
+    if any(has_batch(axes_of(x)[dim]) for x in tensors):
+        return join_blocks(tensors, dim)
     labels = [
         tuple(f"own {index}" if d == dim else d - ndim for d in range(ndim))
         for index in range(len(tensors))
@@ -51,6 +55,8 @@ def stack(func: Func, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @rule("split chunk tensor_split split_with_sizes")
 def split(func: Func, input: Tensor, sections: Any = None, dim: int = 0, **kwargs: Any) -> Any:
     [sections] = kwargs.values() if sections is None else [sections]  # its name varies
+    if has_batch(axes_of(input)[dim]) and not find([sections], Extent):
+        return tuple(as_blocks(piece, input, dim) for piece in func(input, sections, dim))
     axes = require_fixed_dims(input, dim)
     return with_axes(func(input, sections, dim), axes)
 

@@ -10,7 +10,7 @@ from ..axes import Part, axis_of, has_batch, is_ragged
 from ..dispatch import apply
 from ..forward_pass import current_pass
 from ..reshaping import reshaped
-from ..samples import join, own_size, sample_count, samples_of
+from ..samples import join, own_size, sample_count, split_samples
 from ..table import Func, UnsupportedOperation, rule
 from ..tensor import axes_of, dims_of, shape_of, with_axes
 from ..views import as_view_of
@@ -88,6 +88,6 @@ def reshape(func: Func, input: Tensor, *arguments: Any, shape: Any = None) -> Te
         row.reshape(
             [own_size(axis, i) if axis else n for axis, n in zip(axes, widths, strict=True)]
         )
-        for i, row in enumerate(samples_of(input, sample_count([input])))
+        for i, row in enumerate(split_samples(input, sample_count([input])))
     ]
     return as_view_of(input, join(rows, axes))

@@ -9,7 +9,7 @@ from ..._core.devices import send
 from ..axes import Axes, has_batch, is_padded, is_ragged, per_sample, real_mask
 from ..broadcasting import broadcast
 from ..counts import counts_whole_batch, whole_batch_count
-from ..extent import Extent, substitute
+from ..extent import Extent, find, substitute
 from ..samples import call_each, join
 from ..table import POSITIONWISE, Func, UnsupportedOperation, is_in_place, name_of, named, rule
 from ..tensor import (
@@ -130,7 +130,20 @@ def convert(func: Func, input: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = substitute((args, kwargs), Tensor, lambda other: other.new_empty(0))
         return join(call_each(func, (input, *args), kwargs))
     result = func(input, *args, **kwargs)
-    return result if isinstance(result, str) else with_axes(result, axes_of(input))
+    if isinstance(result, str):  # from x.type()
+        return result
+    result = with_axes(result, axes_of(input))
+    if getattr(input, "is_new", False):
+        result.is_new = True
+    return result
+
+
+@rule("isin", several=True)
+def isin(func: Func, elements: Any, test_elements: Any, **options: Any) -> Tensor:
+    if find([test_elements], (Ragged, Extent)) or not isinstance(elements, Tensor):
+        raise UnsupportedOperation("looks for its values among those of all samples")
+    options.pop("assume_unique", None)  # the batch repeats values that one sample doesn't
+    return with_axes(func(elements, test_elements, **options), axes_of(elements))
 
 
 @rule("__reduce_ex__ __deepcopy__")

@@ -13,13 +13,15 @@ from ..extent import substitute
 from ..symbolic_sizes import Untraceable, is_tracing
 from ..table import Func, UnsupportedOperation, rule
 from ..tensor import in_order, require_fixed_dims, with_axes
+from .packing import packed_rows
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, several=True)
 def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor, ...]:
+    if isinstance(state, Tensor) and not state.is_floating_point():  # it is `batch_sizes`
+        output, *last = func(input, state, *rest)
+        return output, *with_axes(last, [(), packed_rows(state), ()])
     *settings, batch_first = rest
-    if input.dim() != 3:
-        raise UnsupportedOperation("is given a PackedSequence")
     if is_tracing():  # which torch.compile does nothing for either
         raise Untraceable("is recurrent")
     require_fixed_dims(input, -1)

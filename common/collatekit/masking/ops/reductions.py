@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._core.devices import send
 from ..axes import Axis, batch_total, has_batch, is_padded, is_ragged, per_sample, replaced
+from ..extent import require_large_enough
 from ..samples import call_each, join
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tensor import axes_of, filled, real_places, shape_of, with_axes, with_safe_padding, zeroed
@@ -21,6 +22,7 @@ _NEUTRAL = {
     **dict.fromkeys(("amax", "max", "argmax", "logsumexp"), -math.inf),
     **dict.fromkeys(("amin", "min", "argmin"), math.inf),
 }
+_EXTREMES = ("amax", "max", "argmax", "amin", "min", "argmin")
 # On constant padding, these have a NaN gradient.
 _STEEP = ("norm", "vector_norm", "std", "std_mean")
 
@@ -41,6 +43,9 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     gone, kept = [axes[dim] for dim in dims], replaced(axes, dims)
     if has_batch(*gone) and is_ragged(*kept):
         raise UnsupportedOperation("works across the batch dim, which mixes the samples")
+
+    if name in _EXTREMES and is_padded(*gone) and not has_batch(*gone):
+        require_not_empty(input, dims)
 
     def remaining(result: Any) -> list[Axis]:
         ndim = (result if isinstance(result, Tensor) else result[0]).dim()
@@ -74,6 +79,13 @@ def reduction(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         results = call_each(func, (input, *args), kwargs)
         return join(results, remaining(results[0]))
     return with_axes(result, remaining(result))
+
+
+def require_not_empty(x: Tensor, dims: Sequence[int]) -> None:
+    """An extreme of no values is an error alone. In the batch it would be the padding's."""
+    for dim in dims:
+        size = shape_of(x)[dim]
+        require_large_enough(size > 0, size, f"needs a value in dim {dim}")
 
 
 @rule("max min", several=True)

@@ -27,6 +27,7 @@ from ..tensor import (
 )
 from .along import along
 from .reductions import reduction
+from .windows import global_max
 
 
 @rule(F.pad)
@@ -71,8 +72,11 @@ def _steps(x: Tensor, dim: int, size: Any) -> tuple[Axis, Tensor]:
 def adaptive_pool(func: Func, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     dims = dims_of(input, range(-int(name_of(func)[-2]), 0))
     sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * len(dims)
-    if "avg" in name_of(func) and all(type(n) is int and n == 1 for n in sizes):
-        return reduction(torch.mean, input, dims, keepdim=True)
+    pooled = [dim for dim, size in zip(dims, sizes, strict=True) if size is not None]
+    if pooled and all(size is None or (type(size) is int and size == 1) for size in sizes):
+        if "avg" in name_of(func):
+            return reduction(torch.mean, input, pooled, keepdim=True)
+        return global_max(input, pooled)
     return _each_alone(func, _with_batch(input, sizes), dims, sizes, (output_size,), {})
 
 

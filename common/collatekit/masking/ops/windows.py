@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..._core.devices import send
 from ..axes import Axes, axis_of, has_batch, is_padded, per_sample, positions, replaced
-from ..extent import Extent, each, for_all, substitute
+from ..extent import Extent, each, for_all, require_large_enough, substitute
 from ..symbolic_sizes import is_tracing, widest_float
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tensor import axes_of, clear_padding, dims_of, filled, in_order, shape_of, with_axes, zeroed
 from ..views import note_cut
-from .layout import flatten
-from .reductions import reduction
+from .layout import flatten, permute
+from .reductions import reduction, require_not_empty
 
 
 @rule("conv1d conv2d conv3d")
@@ -76,10 +76,8 @@ def max_pool(
     return_indices: bool = False,
 ) -> Tensor:
     x, dims = _spatial(func, input)
-    if _is_global(x, dims, kernel_size, padding):  # not amax, which shares a tie's gradient out
-        flat = filled(flatten(torch.flatten, x, dims[0]), -torch.inf, [-1])
-        largest = flat.max(-1).values[(..., *[None] * len(dims))]
-        return with_axes(largest, replaced(axes_of(x), dims))
+    if _is_global(x, dims, kernel_size, padding):
+        return global_max(x, dims)
     settings = _as_numbers(kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     axes = _slide(x, _output_size, dims, *settings)
     if not (ceil_mode or _any(padding)):
@@ -88,6 +86,20 @@ def max_pool(
     lowest = torch.finfo(x.dtype).min if is_tracing() else -torch.inf
     pooled = with_axes(func(filled(x, lowest, dims), *settings), axes)
     return filled(pooled, 1, dims)  # no -inf may stay behind
+
+
+def global_max(x: Tensor, dims: list[int]) -> Tensor:
+    """The largest value in `dims`, which stay with a size of 1.
+
+    As in pooling, the first of equal values gets the whole gradient. `amax` would share it out.
+    """
+    require_not_empty(x, dims)
+    last = list(range(x.dim() - len(dims), x.dim()))
+    moved = permute(torch.movedim, x, dims, last)
+    flat = filled(flatten(torch.flatten, moved, last[0]), -torch.inf, [-1])
+    largest = flat.max(-1).values
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return with_axes(largest.reshape(shape), replaced(axes_of(x), dims))
 
 
 @rule("avg_pool1d avg_pool2d avg_pool3d")
@@ -170,12 +182,7 @@ def _slid(before: Axes, dims: Any, output_size: Callable[..., int], settings: An
             continue
         own, size = [int(_per_dim(s, len(dims))[index]) for s in settings], before[dim][0].size
         after = each(output_size, size, *own)
-        if not for_all(after > 0):
-            least = min(size.examples)
-            raise UnsupportedOperation(
-                f"has nothing left of sample {size.examples.index(least)}, whose size in dim {dim} "
-                f"is down to {least} here. That sample is too small for this net, alone too"
-            )
+        require_large_enough(after > 0, size, f"needs room for one window in dim {dim}")
         axes[dim] = axis_of(after)
     return tuple(axes)
 
