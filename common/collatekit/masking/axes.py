@@ -80,6 +80,11 @@ def is_padded(*axes: Axis) -> bool:
     return any(part.is_padded for axis in axes for part in axis)
 
 
+def padded_width(axis: Axis) -> int:
+    """The size of a tracked dim in the padded tensor."""
+    return math.prod(part.width for part in axis)
+
+
 def is_reordered(*axes: Axis) -> bool:
     return any(part.order for axis in axes for part in axis)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .._core.nested import leaves, mapped
 from ..containers import Padded
@@ -99,6 +100,8 @@ def _is_count(x: Any) -> bool:
 
 def to_padded(x: Any) -> Any:
     """A `Ragged` as a batch-first `Padded` with zeros in its padding. Call it in `untracked()`."""
+    if isinstance(x, PackedSequence):  # which has no padding
+        return x._replace(batch_sizes=x.batch_sizes.clone())
     data, sizes = batch_first(x)
     return padded(data, {dim: size.values for dim, size in sizes.items()})
 
@@ -121,8 +124,6 @@ def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
     if not isinstance(x, Ragged):
         return x, {}
     check_fresh(x)
-    if hasattr(x, "packed_rows"):  # the batch_sizes of a PackedSequence
-        return x.view_as(x), {}
     if is_reordered(*x.axes):
         raise UnsupportedOperation("an output has its samples in another order than the input")
     if not has_batch(*x.axes) and (isinstance(x, PerSample) or is_ragged(*x.axes)):

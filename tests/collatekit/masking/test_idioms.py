@@ -102,6 +102,12 @@ def mask_from_the_longest_as_an_int(m, x, lengths):
     return x.masked_fill((steps >= lengths.unsqueeze(1)).unsqueeze(2), 0).sum(1)
 
 
+def additive_mask_from_the_longest(m, x, lengths):
+    is_real = torch.arange(lengths.max()) < lengths[:, None]
+    weights = (x @ x.mT + is_real.double().log()[:, None]).softmax(2)
+    return weights @ x * is_real[..., None].expand(x.size())
+
+
 def mask_row_by_row(m, x, lengths):
     mask = torch.zeros(x.size(0), x.size(1), dtype=torch.bool)
     for row, length in enumerate(lengths):
@@ -129,6 +135,7 @@ WITH_LENGTHS = [
     mask_from_lengths,
     mask_from_the_longest,
     mask_from_the_longest_as_an_int,
+    additive_mask_from_the_longest,
     mask_row_by_row,
     old_mask_row_by_row,
 ]
@@ -156,6 +163,7 @@ def first_row_only(m, x, lengths):
 
 REFUSED = {
     "past the end of sample 1": lambda m, x, n: pack(x, n.clamp(min=3)).data,
+    "give it as a Padded": lambda m, x, n: x * (torch.arange(7) >= 7 - n[:, None])[..., None],
     "in another order": lambda m, x, n: x[n.argsort()],
     "batch in different orders": lambda m, x, n: x + x[n.argsort()],
     "picks from the batch dim": lambda m, x, n: x[n * 0],
@@ -217,8 +225,10 @@ STEPS = {
         x, attend_with_folded_heads(m.seeds.repeat(x.size(0), 1, 1), x)
     ),
     "two views in one batch": two_views,
-    "old constructor of a shape": lambda m, x: x + torch.DoubleTensor(x.size()).fill_(1).cumsum(1),
-    "old constructor of sizes": lambda m, x: x + torch.LongTensor(x.size(1), 4).fill_(1).cumsum(0),
+    "old constructor of a shape": lambda m, x: x + torch.Tensor(x.size()).fill_(1).to(x).cumsum(1),
+    "old constructor of sizes": lambda m, x: (
+        x + torch.LongTensor(x.size(1), 4).fill_(1).cumsum(0).to(x)
+    ),
     "old constructor of a fixed size": lambda m, x: x + torch.Tensor(x.shape[2:]).fill_(1).sum(),
     "a shape as data": lambda m, x: x * torch.tensor(x.shape[2:]),
     "new_tensor": lambda m, x: x * x.new_tensor([1, 2, 3, 4]) * x.new_tensor(x),
@@ -278,10 +288,8 @@ def test_an_old_constructor_works_in_inference_mode():
 
 
 def test_a_global_max_pool_gives_a_ties_gradient_to_one_pixel():
-    model = Model(lambda m, x: F.adaptive_max_pool2d(x.sign() * 0 + m.bias, 1))
-    model.bias = nn.Parameter(torch.ones(1).double())
+    model = Model(lambda m, x: F.adaptive_max_pool2d(x - x.detach(), 1))
     samples = [x.requires_grad_() for x in images()]
-    model.function = lambda m, x: F.adaptive_max_pool2d(x - x.detach() + m.bias, 1)
     together = torch.autograd.grad(masked(model)(pad(samples, 0.0)).sum(), samples)
     alone = torch.autograd.grad(sum(model(x[None]).sum() for x in samples), samples)
     torch.testing.assert_close(together, alone)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..axes import Axis, Part, axis_of, has_batch, width_of
+from ..broadcasting import as_padding_mask
 from ..dispatch import apply
-from ..extent import BatchSize, Extent, find, for_all, substitute
+from ..extent import BatchSize, Extent, find, for_all, substitute, varies
 from ..forward_pass import current_pass
 from ..table import Func, UnsupportedOperation, name_of, rule
 from ..tensor import axes_of, shape_of, with_axes, with_safe_padding
@@ -93,6 +94,8 @@ def arange(func: Func, *numbers: Any, **options: Any) -> Tensor:
 def expand(func: Func, input: Tensor, *arguments: Any, size: Any = None) -> Tensor:
     sizes = listed_sizes(arguments or [size])
     added = len(sizes) - input.dim()
+    if _meets_padded_dim(input, sizes[added:]):  # as in mask[..., None].expand(x.size())
+        input = as_padding_mask(input, [_axis(size) for size in sizes[added:]])
     shape, axes = [1] * added + [*shape_of(input)], [()] * added + [*axes_of(input)]
     for dim, (old, new) in enumerate(zip(shape, sizes, strict=True)):
         if type(new) is int and new == -1:
@@ -106,6 +109,12 @@ def expand(func: Func, input: Tensor, *arguments: Any, size: Any = None) -> Tens
     physical = [1] * added + [*input.shape]
     widths = [n if n != 1 else _width(size) for n, size in zip(physical, sizes, strict=True)]
     return with_axes(input.expand(widths), _with_batch(axes, widths))
+
+
+def _meets_padded_dim(x: Tensor, sizes: Sequence[Any]) -> bool:
+    """Whether a plain dim that can't be broadcast is to get a size that varies."""
+    dims = zip(axes_of(x), x.shape, sizes, strict=False)
+    return any(varies(size) and not axis and width != 1 for axis, width, size in dims)
 
 
 @rule("expand_as", several=True)
