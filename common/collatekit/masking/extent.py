@@ -13,7 +13,7 @@ import torch
 
 from .forward_pass import current_pass, in_forward_pass
 from .memoizing import is_calling_lru_cache
-from .symbolic_sizes import SymbolicSize
+from .symbolic_sizes import SymbolicSize, is_tracing
 from .table import UnsupportedOperation
 from .torch_private import function_mode_is_on, in_backward_pass
 
@@ -130,7 +130,14 @@ class Extent:
         return int(self.map(int).single())
 
     def __float__(self) -> float:
-        return float(self.single())
+        """A count of the whole batch is then followed as a total is after `.item()`."""
+        from .counts import as_one_number, counts_whole_batch  # which imports this file
+
+        if not (function_mode_is_on() and counts_whole_batch(self)) or is_tracing():
+            return float(self.single())
+        notes, count = current_pass(), float(as_one_number(self))
+        notes.has_read_a_total = True
+        return count + (notes.perturbation or 0) * (1 + abs(count))
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return np.array(self.single())
@@ -239,15 +246,15 @@ def for_all(condition: Any) -> bool:
     return values.is_always(True) if type(values) is SymbolicSize else all(values)
 
 
-def require_large_enough(fits: Any, size: Any, need: str) -> None:
-    """Refuse the first sample for which `fits` is false. `need` says what the operation needs."""
+def require_large_enough(fits: Any, size: Any, dim: int) -> None:
+    """Refuse the first sample for which `fits` is false. `size` is that of `dim`."""
     if for_all(fits):
         return
     sample = fits.examples.index(False) if type(fits) is Extent else 0
     own = size.examples[sample] if type(size) is Extent else size
     raise SampleTooSmall(
-        f"{need}, and the size of sample {sample} is down to {own} here. That sample is too small "
-        "for this model, alone too"
+        f"has nothing left of sample {sample}, whose size in dim {dim} is down to {own} here. That "
+        "sample is too small for this model, alone too"
     )
 
 

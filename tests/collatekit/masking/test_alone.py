@@ -256,7 +256,7 @@ def test_each_sample_gets_its_own_length(forward, kind, lengths):
     attention = nn.MultiheadAttention(3, 1, batch_first=True)
     model = Model(forward, attention=attention, rnn=nn.GRU(3, 3))
     samples, same = sequences(lengths, 3), sequences((3, 3, 3), 3)
-    wrapped = masked(model, alone=advised(model, pad_time(samples), kind(lengths)))
+    wrapped = masked(model, alone="")
     wrapped(pad_time(same), kind([3, 3, 3]))  # from which nothing can be learned
     expected = rows_alone(model, samples, [kind([n]) for n in lengths])
     assert_same(model, list(wrapped(pad_time(samples), kind(lengths))), [x[0] for x in expected])

@@ -164,6 +164,7 @@ def first_row_only(m, x, lengths):
 REFUSED = {
     "past the end of sample 1": lambda m, x, n: pack(x, n.clamp(min=3)).data,
     "give it as a Padded": lambda m, x, n: x * (torch.arange(7) >= 7 - n[:, None])[..., None],
+    r"float\(\) gives the samples": lambda m, x, n: x.sum(1) / (float(x.numel()) / x.size(0)),
     "in another order": lambda m, x, n: x[n.argsort()],
     "batch in different orders": lambda m, x, n: x + x[n.argsort()],
     "picks from the batch dim": lambda m, x, n: x[n * 0],

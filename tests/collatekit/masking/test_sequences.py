@@ -201,6 +201,7 @@ LOSSES = {
     "soft": lambda x, y: F.cross_entropy(x.mT, F.one_hot(y, 4).double().mT),
     "by hand": lambda x, y: -x.log_softmax(2).gather(2, y[..., None]).mean(),
     "by count": lambda x, y: x.square().sum() / x.numel() + x.sum() / (x.size(0) * x.size(1)),
+    "by a count as a float": lambda x, y: x.square().sum() / float(x.numel()),
     "by a quotient": lambda x, y: x.sum() / (x.numel() / x.size(2)),
     "by a reciprocal": lambda x, y: x.sum() * (1 / x.numel()),
     "by more arithmetic": lambda x, y: x.sum() / (x.numel() - 1) + x.sum() * x.numel() ** -0.5,

@@ -75,7 +75,7 @@ def new_tensor(func: Func, input: Tensor, data: Any, **options: Any) -> Tensor:
 @rule(torch.tensor)
 def copy_of(func: Func, data: Any, **options: Any) -> Tensor:
     if not isinstance(data, Tensor):
-        raise UnsupportedOperation("makes a tensor of sizes")
+        raise UnsupportedOperation("has no handler for a list of sizes")
     return with_axes(func(data, **options), axes_of(data))
 
 

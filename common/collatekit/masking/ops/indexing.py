@@ -118,7 +118,7 @@ def _select(x: Tensor, dim: int, index: Any) -> Tensor:
     index = index if type(index) is Extent else int(index)
     if Extent in (type(size), type(index)):
         fits = (-size <= index) & (index < size)
-        require_large_enough(fits, size, f"picks position {index!r} of dim {dim}")
+        require_large_enough(fits, size, dim)
         index = index % size
         if not index.uniform:
             x, index = as_view_of(x, take(x, dim, per_sample(index, axes_of(x)), ())), 0
@@ -214,7 +214,7 @@ def narrow(func: Func, input: Tensor, dim: int, start: Any, length: Any) -> Tens
     size = shape_of(input)[dim]
     start = start + size * (start < 0)
     fits = (start >= 0) & (start + length <= size)
-    require_large_enough(fits, size, f"takes {length!r} positions from {start!r}")
+    require_large_enough(fits, size, dim)
     return _slice(input, dim % input.dim(), slice(start, start + length))
 
 

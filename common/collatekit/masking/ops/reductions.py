@@ -85,7 +85,7 @@ def require_not_empty(x: Tensor, dims: Sequence[int]) -> None:
     """An extreme of no values is an error alone. In the batch it would be the padding's."""
     for dim in dims:
         size = shape_of(x)[dim]
-        require_large_enough(size > 0, size, f"needs a value in dim {dim}")
+        require_large_enough(size > 0, size, dim)
 
 
 @rule("max min", several=True)

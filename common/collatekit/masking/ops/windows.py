@@ -182,7 +182,7 @@ def _slid(before: Axes, dims: Any, output_size: Callable[..., int], settings: An
             continue
         own, size = [int(_per_dim(s, len(dims))[index]) for s in settings], before[dim][0].size
         after = each(output_size, size, *own)
-        require_large_enough(after > 0, size, f"needs room for one window in dim {dim}")
+        require_large_enough(after > 0, size, dim)
         axes[dim] = axis_of(after)
     return tuple(axes)
 
