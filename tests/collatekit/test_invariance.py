@@ -2,6 +2,7 @@ import copy
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,7 +95,7 @@ FAULTY = {
     "inverted mask": (lambda: {"a": attend(lambda b: b.mask)}, "a.inner", Pad()),
     "positions": (
         lambda: {"a": positions(lambda b: torch.arange(b.mask.shape[1]))},
-        "a.inner",
+        "a",
         LEFT,
     ),
     "group norm": (lambda: {"a": Step(over_time, nn.GroupNorm(1, D))}, "a.inner", Pad()),
@@ -144,7 +145,7 @@ def test_a_sound_model_passes(name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("convolution", "masked()"),
+        ("convolution", "before every convolution"),
         ("bidirectional", "pack_padded"),
         ("no mask", "key_padding_mask"),
     ],
@@ -197,7 +198,7 @@ def test_a_stock_net_fails_naively_and_passes_masked(training):
         (sequences([3, 3]), Pad(), lambda x, _: x.mean(1)),
         (sequences([3]), Pad(), lambda x, _: x.mean(1)),
         (sequences(), lambda s: Pad()(Resize(D)(s)), lambda x, _: x.mean(1)),
-        (sequences(), Pad(), lambda x, _: x + torch.randn_like(x)),
+        (sequences(), Pad(), lambda x, _: x + torch.as_tensor(np.random.rand(*x.shape))),
     ],
 )
 def test_it_says_when_nothing_was_checked(samples, collate, step):

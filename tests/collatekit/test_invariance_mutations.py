@@ -3,6 +3,7 @@
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -197,19 +198,17 @@ def test_the_advice_fits_the_cause(leak, ends, layer, words):
     assert (report.layer, words in str(report)) == (layer, True), report
 
 
-def test_what_was_not_compared_is_named():
-    def forward(model, batch):
-        return {"scores": model(batch), "cache": SimpleNamespace(layers=[torch.rand(2)])}
-
-    report = check_invariance(Tagger().eval(), make_samples(), COLLATE, forward=forward)
-    assert report.ok
-    assert "Not checked: output['cache'] (SimpleNamespace); training mode" in str(report)
+def test_without_gradients_the_report_says_so():
     quick = check("gradient only", gradients=False)
     assert (quick.ok, quick.unseen) == (True, ("gradients",))
     assert check("conv reads padding", gradients=False).layer == "conv"
 
+
+def test_a_training_mode_that_stays_random_is_named():
+    generator = np.random.default_rng(0)
+
     def noisy(model, batch):
-        return model(batch) + model.training * torch.rand(1)
+        return model(batch) + model.training * generator.random()
 
     report = check_invariance(Tagger(), make_samples(), COLLATE, forward=noisy)
     assert (report.ok, "random beyond its dropout" in str(report)) == (True, True)
@@ -276,16 +275,20 @@ def test_a_real_llama_passes_with_its_mask_and_is_told_of_it_without(attention):
     config = transformers.LlamaConfig(num_attention_heads=2, attn_implementation=attention, **sizes)
     run = partial(check_invariance, transformers.LlamaForCausalLM(config), causal_lm.make_samples())
 
-    def given(*names):
-        return lambda model, batch: model(**{name: batch[name] for name in ("input_ids", *names)})
+    def given(*names, **options):
+        def forward(model, batch):
+            return model(**{name: batch[name] for name in ("input_ids", *names)}, **options)
 
-    report = run(causal_lm.kit_collate, forward=given("attention_mask", "labels"))
+        return run(causal_lm.kit_collate, forward=forward)
+
+    report = given("attention_mask", "labels", use_cache=False)
     assert report.ok, report
-    report = run(causal_lm.kit_collate, forward=given())
-    assert (report.layer, "pass attention_mask" in str(report)) == (
-        "model.layers.0.self_attn",
-        True,
-    )
+    assert given(use_cache=False).layer == "model.layers.0.self_attn"
+    # Left padding turns the keys. That cancels out in the attention, but the cache keeps it.
+    report = given("attention_mask")
+    assert "['keys'], have forward leave it out" in str(report)
+    assert "attention_mask" not in str(report).split("It is called from")[0]
+    assert given("attention_mask", "position_ids").ok
 
 
 def test_a_real_t5_is_told_of_its_labels():

@@ -1,58 +1,58 @@
-"""Decide which comparisons a model and its samples allow, run them, and report."""
+"""Check a model in each of its modes, and decide what the samples allow to be said of it."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from .._core.restoring import keeping_random_state, random_states
-from ..batch import to_device
-from ..inference.calling import explaining_moved_lengths
+from .._core.nested import output_name
+from .._core.restoring import keeping_random_state
+from ..doctor.choosing import Choice
+from ..doctor.fixed_width import padded_to_fixed_width
+from ..inference.calling import Forward
+from ..inference.inputs import CollateFn
+from ..leaks.calls import upstream
 from . import report
-from .batches import Batches, CollateFn, in_float64
-from .compare import IN_TRAINING, Comparer, Comparison
-from .cure import Forward, padded_in, with_padded_arguments
+from .batches import Batches, shapes_in
+from .comparing import FAILURES, Comparison
+from .cure import try_masked
+from .loading import samples_of
+from .outputs import opaque_parts
 from .report import InvarianceReport
-from .sandbox import is_batch_norm, sandbox, set_training
+from .running import Caller, Runner
+from .sandbox import sandbox
 
-# Relative. Looser than float64 needs, since many models take a softmax in float32 regardless.
-TOLERANCE = 1e-5
-# For models that can't run in float64.
-TOLERANCES = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
-_FAILURES = RuntimeError, TypeError, ValueError, AssertionError
+_PAD_TO_LONGEST = "For this check, pad to the longest in the batch."
 
 
 def check_invariance(
     model: nn.Module,
     samples: Iterable[Any],
-    collate: CollateFn,
+    collate: CollateFn | None = None,
     *,
     forward: Forward | None = None,
     gradients: bool = True,
 ) -> InvarianceReport:
     """Find out whether a model gives each sample the same result in a batch as alone.
 
-    It runs each sample alone, in the batch, and in the batch reversed. It finds each sample's part
-    of the output by itself, whether that is batch-first or time-major, padded or packed. A scalar
-    passes if it is a sum, or a mean with fixed weights, of what the samples give alone. For any
-    other loss, such as a contrastive one, return what goes into it.
-
-    It runs in float64 with dropout, cuDNN and TF32 off, and allows a relative difference of 1e-5.
-    A model that fails in float64 is checked in its own precision, with 2e-3 for float32. Trainable
-    parameters that are still zero get small values, since they would hide a leak. A model in
-    training mode is checked in both modes. BatchNorm in training depends on its batch mates by
-    design, so there it checks that more padding changes nothing.
+    It runs each sample alone, and the batch in two orders, in float64 and without dropout. It does
+    so in evaluation mode, in training mode and under `no_grad`. The output may have any layout.
+    If something differs, the report names the operation, its line and a fix, as the doctor does.
 
     Args:
         model: The module to check. Its weights, buffers, gradients and modes are left as they
             were, and so are the random number generators.
         samples: A few samples of different sizes. A leak that they don't set off stays hidden.
-        collate: Any function from a list of samples to a batch. A sample alone is stripped of the
-            padding that `Pad(size=...)` or `multiple_of` adds. With a fixed width from a function
-            of your own, the report says that nothing was checked.
+            Or a `DataLoader`, from whose dataset four are chosen. Its sampler isn't run.
+        collate: Any function from a list of samples to a batch. For a `DataLoader` it defaults to
+            the loader's own. A sample alone is stripped of the padding that `Pad(size=...)` or
+            `multiple_of` adds. With a fixed width from a function of your own, the report says
+            what wasn't checked.
         forward: A function `forward(model, batch)` that calls the model. The default is
             `model(batch)`. All that it returns is compared, so return only what you use. Every
             tensor of a batch goes to the model's device, so give `pack_padded_sequence`
@@ -70,117 +70,112 @@ def check_invariance(
     >>> report.ok, report.layer
     (False, '1')
     """
+    with keeping_random_state(model.parameters()):
+        batches = _batches_of(samples, collate)
+        call = forward or (lambda model, batch: model(batch))
+
+        def check(model: nn.Module, call: Forward) -> InvarianceReport:
+            return _in_best_precision(Caller(model, call), batches, gradients)
+
+        outcome = check(model, call)
+        if outcome.checked and not outcome.ok:
+            cure = try_masked(model, call, batches.of(batches.by_size()), check)
+            if cure:
+                return replace(outcome, message=f"{outcome.message}\n{cure}")
+        return outcome
+
+
+def _batches_of(samples: Iterable[Any], collate: CollateFn | None) -> Batches:
+    if isinstance(samples, DataLoader):
+        if collate is None:
+            collate, samples = samples.collate_fn, samples_of(samples)
+        elif samples.batch_sampler is not None:  # or else it yields the samples themselves
+            samples = samples_of(samples)
+    if collate is None:
+        raise TypeError("check_invariance needs a collate function, unless it gets a DataLoader.")
     samples = list(samples)
     if not samples:
         raise ValueError("check_invariance got no samples. Give it a few of different sizes.")
-    call = forward or (lambda model, batch: model(batch))
-    outcome = _in_best_precision(model, samples, collate, call, gradients)
-    if outcome.ok or not outcome.checked:
-        return outcome
-    with keeping_random_state(model.parameters()):
-        if not padded_in(collate(samples)):
-            return outcome
-    cure = _try_masked(model, samples, collate, call, gradients)
-    return dataclasses.replace(outcome, message=f"{outcome.message}\n{cure}")
+    return Batches(samples, collate, trims=True)
 
 
-def _try_masked(
-    model: nn.Module, samples: list[Any], collate: CollateFn, call: Forward, gradients: bool
-) -> str:
-    try:
-        from ..masking import UnsupportedOperation, masked
-    except (ImportError, AttributeError) as error:
-        return f"masked(model) wasn't tried, since it doesn't load on this torch: {error}"
-    try:
-        call = with_padded_arguments(call)
-        outcome = _in_best_precision(masked(model), samples, collate, call, gradients)
-    except UnsupportedOperation as refusal:
-        return f"masked(model) refuses it {refusal}".replace("\nFix: ", " To get past that: ")
-    except Exception as error:  # the report on the model itself must not be lost
-        return f"masked(model) can't take its place in this forward: {error}"
-    if outcome.ok:
-        return "masked(model) cures it. Give that each Padded whole, in place of its .data."
-    return "masked(model) doesn't cure it."
-
-
-def _in_best_precision(
-    model: nn.Module, samples: list[Any], collate: CollateFn, call: Forward, gradients: bool
-) -> InvarianceReport:
-    parameters = list(model.parameters())
-    own_tolerance = max([TOLERANCES.get(p.dtype, TOLERANCE) for p in parameters] or [2e-3])
-
-    def check(double: bool, trim: bool) -> InvarianceReport:
-        def run(batch: Any) -> Any:
-            batch = to_device(batch, parameters[0].device) if parameters else batch
-            with explaining_moved_lengths():
-                return call(model, in_float64(batch) if double else batch)
-
-        with keeping_random_state(model.parameters()):
-            batches = Batches(samples, collate, trim)
-        training = [module for module in model.modules() if module.training]
-        with sandbox(model, double):
-            tolerance = TOLERANCE if double else own_tolerance
-            return _check(Comparer(model, run, batches, tolerance, gradients), training)
-
-    # Best in float64 with no padding at all around a lone sample, but not every model allows it.
-    for double, trim in [(True, True), (False, True), (True, False)]:
-        with contextlib.suppress(*_FAILURES):  # the model's own error comes again below
-            outcome = check(double, trim)
-            if not double or outcome.error < torch.inf:  # else float64 may have made the NaN
+def _in_best_precision(caller: Caller, batches: Batches, gradients: bool) -> InvarianceReport:
+    """Best in float64 with no padding at all around a lone sample. Not every model allows that."""
+    for in_float64, trims in (True, True), (False, True), (True, False):
+        with contextlib.suppress(*FAILURES):  # the model's own error comes again below
+            outcome = _check(Runner(caller, replace(batches, trims=trims), in_float64), gradients)
+            if not in_float64 or outcome.error < math.inf:  # else float64 may have made the NaN
                 return outcome
-    return check(double=False, trim=False)
+    return _check(Runner(caller, replace(batches, trims=False), in_float64=False), gradients)
 
 
-def _check(comparer: Comparer, training: list[nn.Module]) -> InvarianceReport:
-    done: list[Comparison] = []
-    unseen: list[str] = []
-    for result in filter(None, _comparisons(comparer, training, unseen)):
-        if result.error > comparer.tolerance:
-            if not comparer.is_repeatable():
-                return report.unchecked(report.RANDOM)
-            return report.failure(comparer.model, result, comparer.cause_of(result))
-        done.append(result)
-    if not any(result.compared for result in done):
-        return report.unchecked("the output can't be split into samples. Return a row for each.")
-    if comparer.batches.only_stacked:
-        return report.unchecked("the samples need no padding. Give it samples of different sizes.")
-    unseen += ["gradients"] * (not comparer.gradients)
-    return report.success(done, len(comparer.batches.samples), done[0].unseen + unseen)
+def _check(runner: Runner, gradients: bool) -> InvarianceReport:
+    model = runner.caller.model
+    training = [module for module in model.modules() if module.training]
+    with sandbox(model, runner.in_float64):
+        first = Comparison(runner)
+        fault = first.of_outputs()
+        if fault is None and gradients:
+            fault = first.of_gradients()
+        if fault is not None:
+            return report.unchecked(report.RANDOM) if first.is_random() else fault
+        unseen = first.unseen if gradients else [*first.unseen, "gradients"]
+
+        with torch.no_grad():
+            fault = _in_other_mode(runner, first, "under no_grad", unseen)
+        if fault is None:
+            model.train()
+            if training:  # then any layer that was frozen by hand stays so
+                for module in model.modules():
+                    module.training = module in training
+            fault = _in_other_mode(runner, first, "in training mode", unseen)
+    return _without_fault(runner.batches, first, unseen) if fault is None else fault
 
 
-def _comparisons(
-    comparer: Comparer, training: list[nn.Module], unseen: list[str]
-) -> Iterator[Comparison | None]:
-    """Each is made only if those before it held. What can't be made is added to `unseen`."""
-    yield (first := comparer.with_alone())
-    if first.unsplit:
-        yield comparer.with_more_padding()
+def _in_other_mode(
+    runner: Runner, first: Comparison, mode: str, unseen: list[str]
+) -> InvarianceReport | None:
+    """A report of a fault, or None. If the mode can't be judged, that is added to `unseen`."""
     try:
-        yield comparer.with_other_mates()
-    except _FAILURES:  # as when it needs them sorted
-        unseen.append("the samples in another order, which the model refuses")
+        if first.still_holds():
+            return None
+        comparison = Comparison(runner, f" {mode}")
+        fault = comparison.of_outputs()
+    except Exception as error:  # such as a detector that trains only with targets
+        unseen.append(f"the model {mode}, where it raises {type(error).__name__}")
+        return None
+    if fault is not None and comparison.is_random():
+        unseen.append(f"the model {mode}, where it is random beyond its dropout")
+        return None
+    return fault
 
-    if not training:
-        unseen.append("training mode, since the model is in evaluation mode")
-    else:
-        set_training(training)
-        before = random_states(comparer.model.parameters())
-        try:
-            result = comparer.with_alone(IN_TRAINING) if comparer.has_changed() else None
-        except _FAILURES as error:
-            unseen.append(f"training mode, which raises {type(error).__name__}")
-        else:
-            differs = result is not None and result.error > comparer.tolerance
-            has_drawn = random_states(comparer.model.parameters()) != before
-            if differs and (has_drawn or not comparer.is_repeatable()):
-                unseen.append("training mode, which is random beyond its dropout")
-            else:
-                yield result
 
-    # BatchNorm depends on the batch mates by design, but must not on the padding.
-    if any(map(is_batch_norm, comparer.model.modules())):
-        comparer.model.eval()
-        for module in filter(is_batch_norm, training):
-            module.train()
-        comparer.mixes = True
-        yield comparer.with_more_padding()
+def _without_fault(batches: Batches, first: Comparison, unseen: list[str]) -> InvarianceReport:
+    """Nothing differed. That is only worth something if a leak would have shown."""
+    traces = [run.trace for run in first.alone.values()]
+    shapes = {tuple(call.shape for call in upstream(trace.outputs)) for trace in traces}
+    if (
+        len({repr(shapes_in(sample)) for sample in batches.samples}) == 1
+        and batches.have_one_shape()
+    ):
+        return report.unchecked("the samples need no padding. Give it samples of different sizes.")
+    if not any(trace.outputs for trace in traces):
+        return report.unchecked("the output holds no tensor that was computed from the batch.")
+    if batches.have_one_shape() or len(shapes) == 1:
+        return report.unchecked(
+            "every sample is padded or cut to a fixed width, so it has the same padding alone. "
+            + _PAD_TO_LONGEST
+        )
+
+    ends = [0, -1]  # the smallest sample and the largest
+    short, long = (Choice(0, [], shapes_in(batches.samples[batches.by_size()[i]]), 0) for i in ends)
+    if call := padded_to_fixed_width(traces[0], traces[-1], (short, long)):
+        part = f"a tensor of shape {list(call.shape)} that is padded to a fixed width"
+        return report.partly_checked(first.error, [part, *unseen], _PAD_TO_LONGEST)
+
+    alone = [run.output for run in first.alone.values()]
+    if opaque := opaque_parts(first.batches[-1].output, alone):
+        parts = [f"{output_name(path)} ({name})" for path, name in opaque.items()]
+        fix = "Have forward return the tensors in that, or leave it out."
+        return report.partly_checked(first.error, [*parts, *unseen], fix)
+    return report.passed(len(batches.samples), first.error, unseen)

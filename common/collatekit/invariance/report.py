@@ -1,11 +1,12 @@
-"""The outcome of a check, and the fix that suits its cause."""
+"""The outcome of a check, in fields and in words."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from torch import nn
-
-from .compare import Comparison
+from ..leaks import Cause, Leak, describe
+from ..leaks.places import Place, locate
+from .running import Caller
 
 
 @dataclass(frozen=True, repr=False)
@@ -13,14 +14,18 @@ class InvarianceReport:
     """What `check_invariance` found. Write `assert report.ok, report` in a test.
 
     Attributes:
-        ok: True only if something was checked and nothing differed. `bool(report)` is the same.
+        ok: True only if all of the output was compared and nothing differed. `bool(report)` is
+            the same.
         error: The largest difference in outputs or gradients, relative to their size.
         layer: The name of the first module in which padding reaches a real position that the
             output uses. It is "" for the model's own forward, and None if there is no leak.
-        checked: False if the samples need no padding, if the model gives two results for one
-            batch, if the output has no part for each sample, or if a result is NaN even alone.
+        checked: False if there was no way to tell: the samples have one size or are padded to a
+            fixed width, the model gives two results for one batch, a result is NaN even alone, or
+            a part of the output can't be compared.
         message: The report in words, which is what printing it shows.
-        unseen: What a check that passed could not compare, such as a key-value cache.
+        unseen: What could not be compared, such as a training mode that raises an error.
+        line: The line of that leak, as in "model.py:42, in Net.forward:  return x.mean(1)". It is
+            None if there is no leak, or no line to blame, as in an `nn.Sequential`.
     """
 
     ok: bool
@@ -29,6 +34,7 @@ class InvarianceReport:
     checked: bool
     message: str
     unseen: tuple[str, ...] = ()
+    line: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -38,113 +44,107 @@ class InvarianceReport:
 
 
 RANDOM = (
-    "the same batch gives different results twice, even without dropout. Switch off the randomness "
-    "or the state in the model or the collate function."
+    "the result is random, even without dropout and torch's other random numbers. Switch off the "
+    "randomness or the state in the model or the collate function."
 )
-_CROSSES = (
-    "The scalar crosses the batch: it is no sum or weighted mean of what the samples give alone. "
-    "Cox and contrastive losses do that by design. Have forward return what goes into the loss, "
-    "such as logits or embeddings, or each term of a total by itself."
+NAN_ALONE = (
+    "the output or its gradient holds NaN or nothing finite, even for a sample alone. Look for an "
+    "empty sample, one with no targets, a mask the wrong way round, or a division by zero."
 )
-_LABELS = (
-    "the loss counts the padded labels. Pad them with -100, as Pad(-100) does, or leave them out "
-    "with ignore_index or the mask, and divide by the number of real ones."
+_RETURN_ITS_INPUTS = (
+    "Have forward return what goes into the loss, such as logits or embeddings, or each term of a "
+    "total by itself."
 )
-_DOCUMENTS = (
-    "keep the packed samples apart at their document boundaries. Attention needs a block-diagonal "
-    "mask, batch_index[:, None] == batch_index, and positions that restart (Packed.positions). A "
-    "convolution or a recurrent state crosses any mask, and must run on each document by itself."
-)
-_MATES = (
-    "a step there runs along the batch dim, or mixes up its rows. RNNs, MultiheadAttention and "
-    "Transformer layers are time-major unless batch_first=True. Also check each dim=, any view "
-    "that should be a transpose, and that a sort is undone."
-)
-_TRANSFORMERS = (
-    "pass attention_mask, with 1 on real tokens, and use it in any pooling of your own. With left "
-    "padding, also pass position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)."
-)
-_RECURRENT = (
-    "run it on pack_padded_sequence(x, lengths, enforce_sorted=False), and take the last state "
-    "from what it returns."
-)
-_ATTENTION = (
-    "mask the padded keys. MultiheadAttention wants key_padding_mask=~mask, and Transformer layers "
-    "src_key_padding_mask=~mask (True = ignore); "
-    "scaled_dot_product_attention wants True = attend."
-)
-_BY_CLASS_NAME = {
-    "conv": "zero the padding before every convolution, or wrap the net in collatekit.masked().",
-    "norm": "take the statistics from real positions only, or wrap the model in masked().",
-    "pool": "divide by the real size in a mean, and fill the padding with -inf before a max.",
-    "attention": _ATTENTION,
-    "transformer": _ATTENTION,
-    "embeddingbag": "pass offsets, or give the padding a weight of 0.",
-    "embedding": "count positions from the mask, (mask.cumsum(1) - 1).clamp(min=0), or use "
-    "Packed.positions.",
-    "loss": _LABELS,
-}
-_GENERAL = (
-    "look there for a step that runs along the padded dim. A mean must divide by the real length, "
-    "and the last step is x[torch.arange(B), lengths - 1], not x[:, -1]. For attention, "
-    + _ATTENTION
-)
+
+
+def passed(samples: int, error: float, unseen: list[str]) -> InvarianceReport:
+    message = (
+        f"Batch invariant: {samples} samples give the same in a batch as alone (largest relative "
+        f"difference {error:.1e})."
+    )
+    if unseen:
+        message += f"\nNot checked: {'; '.join(unseen)}."
+    return InvarianceReport(True, error, None, True, message, tuple(unseen))
 
 
 def unchecked(reason: str, error: float = 0.0) -> InvarianceReport:
     return InvarianceReport(False, error, None, False, f"Nothing was checked: {reason}")
 
 
-def success(done: list[Comparison], samples: int, unseen: list[str]) -> InvarianceReport:
-    error = max(result.error for result in done)
-    ways = ", ".join(dict.fromkeys(result.way for result in done if result.compared))
-    unseen = list(dict.fromkeys(unseen))
-    message = (
-        f"Batch invariant: the results of {samples} samples are no different {ways} (largest "
-        f"relative difference {error:.1e})."
-    )
-    message += f"\nNot checked: {'; '.join(unseen)}." * bool(unseen)
-    return InvarianceReport(True, error, None, True, message, tuple(unseen))
+def partly_checked(error: float, unseen: list[str], fix: str) -> InvarianceReport:
+    message = f"Not checked: {'; '.join(unseen)}. The rest is batch invariant.\n{fix}"
+    return InvarianceReport(False, error, None, False, message, tuple(unseen))
 
 
-def failure(model: nn.Module, result: Comparison, cause: str) -> InvarianceReport:
-    nan = (
-        f"{result.nan_alone} holds NaN or nothing finite, even for a sample alone. Look for an "
-        "empty sample, one with no targets, a mask the wrong way round, or a division by zero."
-    )
-    if result.nan_alone and (result.crosses or result.output_error < math.inf):
-        return unchecked(f"the {nan}", math.inf)
-    module = model.get_submodule(result.layer or "")
-    place = f'"{result.layer}"' if result.layer else "the model's own forward"
-    differ = [f"outputs differ by {result.output_error:.1e}"]
-    differ += [f"gradients by {result.gradient_error:.1e}"] * (result.gradient_error > 0)
+def of_leak(
+    leak: Leak, mode: str, sample: int, error: float, remarks: Sequence[str] = ()
+) -> InvarianceReport:
+    """`error` stands in for the size of a leak that has none of its own."""
+    place = _seen_from_outside(leak.call.place)
+    leak = replace(leak, call=replace(leak.call, place=place))
+    lines = [_headline(leak, sample), *describe(leak), *remarks]
+    if leak.cause is Cause.BY_DESIGN:
+        lines.append(_RETURN_ITS_INPUTS)
+    report = _failed(mode, lines, error if leak.size is None else leak.size, place.module)
+    return replace(report, line=str(place.line) if place.line else None)
+
+
+def of_row(mode: str, part: str, error: float, remarks: list[str]) -> InvarianceReport:
+    lines = [f"a row of {part} isn't what its sample gives alone."]
+    lines += remarks or ["Check that any sort is undone, and that no view should be a transpose."]
+    return _failed(mode, lines, error)
+
+
+def of_scalar(mode: str, error: float) -> InvarianceReport:
+    crosses = "a scalar crosses the batch. It is no sum or weighted mean of the samples' own."
+    return _failed(mode, [crosses, _RETURN_ITS_INPUTS], error)
+
+
+def of_gradient(parameter: str, error: float) -> InvarianceReport:
     lines = [
-        "Not batch invariant: a sample's result is different "
-        f"{result.way}. Relative to their size, {' and '.join(differ)}.",
-        f"{'Padding' if cause == 'padding' else 'A batch mate'} first reaches a real position in "
-        f"{place} ({type(module).__name__}).",
+        f"the outputs agree, but the batch moves the gradients by {error:.1e}.",
+        f'The last parameter that is off is "{parameter}". After it, look for a detach(), a hook '
+        "or a backward() of your own that reads the padding.",
     ]
-    if result.nan_alone:
-        lines.append(f"The {nan}")
-    if result.crosses:
-        lines.append(_CROSSES)
-    if not (result.crosses and result.in_loss):
-        lines.append(f"Fix: {_likely_fix(model, module, cause, result.in_loss)}")
-    return InvarianceReport(False, result.error, result.layer, True, "\n".join(lines))
+    return _failed("", lines, error, layer=parameter.rpartition(".")[0])
 
 
-def _likely_fix(model: nn.Module, module: nn.Module, cause: str, in_loss: bool) -> str:
-    if cause != "padding":
-        return _DOCUMENTS if cause == "documents" else _MATES
-    if in_loss:
-        return _LABELS
-    if any(type(part).__module__.startswith("transformers.") for part in model.modules()):
-        return _TRANSFORMERS
-    if isinstance(module, nn.RNNBase):
-        return _RECURRENT
-    # By name, so that other libraries' layers count too. A module with children is the user's own.
-    name = type(module).__name__.lower()
-    is_layer = not list(module.children()) or "attention" in name or "transformer" in name
-    return next(
-        (fix for kind, fix in _BY_CLASS_NAME.items() if is_layer and kind in name), _GENERAL
-    )
+def _failed(mode: str, lines: list[str], error: float, layer: str = "") -> InvarianceReport:
+    """`mode` is "" for evaluation, or else such as " in training mode"."""
+    message = f"Not batch invariant{mode}: " + "\n  ".join(lines)
+    return InvarianceReport(False, error, layer, True, message)
+
+
+def _seen_from_outside(place: Place) -> Place:
+    """Without the line that called `check_invariance`, and without the check's own module."""
+    _, outside = locate("", "")
+    if place.line == outside.line:
+        place = replace(place, line=None)
+    if place.users_line == outside.users_line:
+        place = replace(place, users_line=None)
+    if place.module_class == Caller.__name__:
+        place = replace(place, module_class="")
+    return place
+
+
+def _headline(leak: Leak, sample: int) -> str:
+    by = ""
+    if leak.size is not None and math.isfinite(leak.size):
+        by = f" by {leak.size:.0%}" if leak.size >= 0.02 else f" by {100 * leak.size:.2g}%"
+    if leak.cause is Cause.BY_DESIGN:
+        return "the loss crosses the batch, so a sample has no loss of its own."
+    if leak.cause is Cause.COULD_WIN:
+        return "padding can change the result, though it doesn't for these samples."
+    if leak.cause is Cause.STATISTICS:
+        return f"padding moves BatchNorm's statistics{by}."
+    if leak.cause is Cause.NAN:
+        return "padding makes a result or a gradient NaN."
+    if leak.cause is Cause.INVERTED_MASK:
+        return "an attention reads the padding in place of the sample."
+    if leak.cause is Cause.ROWS_MIXED_UP:
+        return "the samples get mixed up."
+    if leak.in_loss and leak.call.size == 1:
+        return f"padding changes the loss{by}."
+    if leak.cause is Cause.PADDING:
+        return f"padding moves the result of sample {sample}{by}."
+    return f"its batch mates move the result of sample {sample}{by}."

@@ -1,44 +1,13 @@
 """Put a model in a state fit for comparing, and put it back exactly as it was."""
 
-import math
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from .._core.restoring import evaluating, keeping_attributes, keeping_random_state
-
-_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout}
-
-
-class _NoDropout(TorchFunctionMode):
-    """For dropout that ignores `eval()`, as a bare `F.dropout(x)` does."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _DROPOUTS:
-            return args[0] if args else kwargs["input"]
-        if func is F.scaled_dot_product_attention and "dropout_p" in kwargs:
-            kwargs = kwargs | {"dropout_p": 0.0}
-        return func(*args, **kwargs)
-
-
-def is_batch_norm(module: nn.Module) -> bool:
-    has_statistics = getattr(module, "running_mean", None) is not None
-    return has_statistics or any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
-
-
-def set_training(modules: list[nn.Module]) -> None:
-    """Training mode, but for the layers that are random in it, or that mix samples by design."""
-    for module in modules:
-        is_random = isinstance(module, nn.RNNBase | nn.MultiheadAttention | nn.RReLU)
-        named_so = re.search("Drop|Stochastic", type(module).__name__)
-        module.training = not (is_random or named_so or is_batch_norm(module))
+from ..leaks.precision import wake
 
 
 @contextmanager
@@ -61,15 +30,6 @@ def _exact_kernels() -> Iterator[None]:
         yield
 
 
-def _wake(parameter: Tensor, generator: torch.Generator) -> None:
-    """A branch that starts at zero hides its leak until training has begun."""
-    if parameter.numel() and torch.linalg.vector_norm(parameter.data, math.inf) < 1e-3:
-        noise = torch.rand(parameter.shape, generator=generator, dtype=torch.float32)
-        is_matrix = parameter.dim() > 1
-        noise = (noise - 0.5) / math.sqrt(parameter[0].numel()) if is_matrix else (1 + noise) / 10
-        parameter.data += noise.to(parameter.data)
-
-
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
@@ -81,23 +41,20 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
-    """Evaluation mode, no parameter frozen or all zero, and float64 if `double`.
+def sandbox(model: nn.Module, in_float64: bool) -> Iterator[None]:
+    """Evaluation mode, no parameter frozen or all zero, and float64 if asked for.
 
     The model works on copies of its tensors, since a forward pass may write to them.
     """
     tensors = [*model.parameters(), *model.buffers()]
     saved = [(x, x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
-    dtype = torch.float64 if double else torch.get_default_dtype()
     try:
         for x in tensors:
             x.grad = None
-            wide = double and x.is_floating_point()
-            x.data = x.data.to(torch.float64 if wide else x.dtype, copy=True)
-        generator = torch.Generator().manual_seed(0)
+            widens = in_float64 and x.is_floating_point()
+            x.data = x.data.to(torch.float64 if widens else x.dtype, copy=True)
+        wake(model.parameters())
         for parameter in model.parameters():
-            if parameter.requires_grad:
-                _wake(parameter, generator)
             parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
         with (
             keeping_attributes(model),
@@ -105,8 +62,6 @@ def sandbox(model: nn.Module, double: bool) -> Iterator[None]:
             evaluating(model),
             _exact_kernels(),
             torch.enable_grad(),
-            default_dtype(dtype),
-            _NoDropout(),
         ):
             yield
     finally:
