@@ -232,7 +232,19 @@ def test_each_result_must_be_in_its_own_row(lengths, undo):
 
 
 def test_a_view_in_place_of_a_transpose_at_the_very_end_is_found():
-    assert "a row of output" in str(check(Net(lambda _, x, m: x.transpose(0, 1).reshape(x.shape))))
+    assert "part of output" in str(check(Net(lambda _, x, m: x.transpose(0, 1).reshape(x.shape))))
+
+
+def test_whole_numbers_are_compared_without_rows_too():
+    assert check(Net(lambda _, x, mask: mask.cumsum(1)[mask])).ok
+    assert not check(Net(lambda _, x, mask: (mask * x.shape[1])[mask])).ok
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_uncompiled():
+    graphs = []
+    net = torch.compile(Net(plain_mean), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert ("x.mean(1)" in check(net).line, graphs) == (True, [])
 
 
 def test_a_model_that_needs_sorted_samples_passes_with_a_remark():

@@ -74,7 +74,7 @@ class Comparison:
         if any(map(_has_nan, self.alone.values())):
             if leak is None or leak.cause is not Cause.INVERTED_MASK:
                 return report.unchecked(report.NAN_ALONE, math.inf)
-            return report.of_leak(leak, self._mode, order[0], math.inf)
+            return report.of_leak(leak, self._mode, math.inf)
         if leak and leak.in_loss:
             # Beside copies of a sample, a loss that compares samples can't pass for one that pads.
             copies = self._runner.references(copies=len(order))
@@ -88,8 +88,7 @@ class Comparison:
         if 0 < len(wrong) < len(errors):
             remarks.append(f"If you don't use {wrong[0]}, have forward leave it out.")
         if leak:
-            sample = list(self.alone)[leak.reference]
-            return report.of_leak(leak, self._mode, sample, self.error, remarks)
+            return report.of_leak(leak, self._mode, self.error, remarks)
         if wrong:
             return report.of_row(self._mode, wrong[0], self.error, remarks)
         error = max(scalar_errors(mixed.output, alone), default=0.0)

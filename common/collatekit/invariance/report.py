@@ -76,13 +76,11 @@ def partly_checked(error: float, unseen: list[str], fix: str) -> InvarianceRepor
     return InvarianceReport(False, error, None, False, message, tuple(unseen))
 
 
-def of_leak(
-    leak: Leak, mode: str, sample: int, error: float, remarks: Sequence[str] = ()
-) -> InvarianceReport:
+def of_leak(leak: Leak, mode: str, error: float, remarks: Sequence[str] = ()) -> InvarianceReport:
     """`error` stands in for the size of a leak that has none of its own."""
     place = _seen_from_outside(leak.call.place)
     leak = replace(leak, call=replace(leak.call, place=place))
-    lines = [_headline(leak, sample), *describe(leak), *remarks]
+    lines = [_headline(leak), *describe(leak), *remarks]
     if leak.cause is Cause.BY_DESIGN:
         lines.append(_RETURN_ITS_INPUTS)
     report = _failed(mode, lines, error if leak.size is None else leak.size, place.module)
@@ -90,9 +88,12 @@ def of_leak(
 
 
 def of_row(mode: str, part: str, error: float, remarks: list[str]) -> InvarianceReport:
-    lines = [f"a row of {part} isn't what its sample gives alone."]
-    lines += remarks or ["Check that any sort is undone, and that no view should be a transpose."]
-    return _failed(mode, lines, error)
+    causes = (
+        "No single operation explains it. Look for a sort that isn't undone, a view that should "
+        "be a transpose, or a whole number that counts the padding."
+    )
+    headline = f"a sample's part of {part} isn't what it gives alone."
+    return _failed(mode, [headline, *(remarks or [causes])], error)
 
 
 def of_scalar(mode: str, error: float) -> InvarianceReport:
@@ -127,7 +128,7 @@ def _seen_from_outside(place: Place) -> Place:
     return place
 
 
-def _headline(leak: Leak, sample: int) -> str:
+def _headline(leak: Leak) -> str:
     by = ""
     if leak.size is not None and math.isfinite(leak.size):
         by = f" by {leak.size:.0%}" if leak.size >= 0.02 else f" by {100 * leak.size:.2g}%"
@@ -145,6 +146,6 @@ def _headline(leak: Leak, sample: int) -> str:
         return "the samples get mixed up."
     if leak.in_loss and leak.call.size == 1:
         return f"padding changes the loss{by}."
-    if leak.cause is Cause.PADDING:
-        return f"padding moves the result of sample {sample}{by}."
-    return f"its batch mates move the result of sample {sample}{by}."
+    if leak.cause in (Cause.MATES, Cause.DOCUMENTS, Cause.UNKNOWN):
+        return f"the batch moves a sample's result{by}."
+    return f"padding moves a sample's result{by}."

@@ -18,7 +18,7 @@ from .outputs import leaves_of, parts_of, tensors_of
 def row_errors(
     batched: Any, alone: list[Any], in_order: bool, path: Path = (), parents: tuple = ()
 ) -> Iterator[tuple[Path, float]]:
-    """For each part of the output that has a row for each sample, how far off the worst row is.
+    """For each part of the output, how far off the worst sample's row is.
 
     Args:
         batched: The output for the batch.
@@ -29,6 +29,9 @@ def row_errors(
     """
     if layouts := list(_layouts(batched, alone)):
         yield path, min(_error(rows, alone, in_order) for rows in layouts)
+    elif parts_of(batched) is None and len(values_in(batched)) > 1:
+        # With no rows, anywhere will do. That is for whole numbers, which `leaks` doesn't compare.
+        yield path, _error([batched], alone, in_order=False)
     elif id(batched) not in parents:
         own = [parts_of(each) or {} for each in alone]
         for key, part in (parts_of(batched) or {}).items():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._core.restoring import evaluating, keeping_attributes, keeping_random_state
+from ..inference.calling import uncompiled
 from ..leaks.precision import wake
 
 
@@ -61,6 +62,7 @@ def sandbox(model: nn.Module, in_float64: bool) -> Iterator[None]:
             keeping_random_state(tensors),
             evaluating(model),
             _exact_kernels(),
+            uncompiled(model),
             torch.enable_grad(),
         ):
             yield
