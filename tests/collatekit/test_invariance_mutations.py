@@ -268,7 +268,7 @@ def test_packed_documents_that_leak_get_advice_on_their_boundaries():
     assert "document boundaries" in str(report)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", *slow("eager")])
+@pytest.mark.parametrize("attention", slow("sdpa", "eager"))
 def test_a_real_llama_passes_with_its_mask_and_is_told_of_it_without(attention):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}
@@ -291,6 +291,7 @@ def test_a_real_llama_passes_with_its_mask_and_is_told_of_it_without(attention):
     assert given("attention_mask", "position_ids").ok
 
 
+@pytest.mark.slow
 def test_a_real_t5_is_told_of_its_labels():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": WORDS, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1}

@@ -77,6 +77,15 @@ def test_batch_norm_in_training_is_found_in_any_mode_and_order(collate, training
     assert net.norm.training == training
 
 
+def test_batch_norm_is_found_in_a_training_mode_that_stays_random():
+    def step(net, x, mask):
+        if net.training:
+            x = x + torch.as_tensor(np.random.rand(*x.shape))
+        return mean(net.norm(x.mT).mT, mask)
+
+    assert check(Net(step, norm=nn.BatchNorm1d(D))).layer == "norm"
+
+
 def test_batch_norm_that_was_frozen_by_hand_stays_so():
     net = Net(lambda net, x, mask: mean(net.norm(x.mT).mT, mask), norm=nn.BatchNorm1d(D).eval())
     assert check(net).ok
@@ -241,6 +250,7 @@ def test_whole_numbers_are_compared_without_rows_too():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*global hooks on modules")
 def test_a_compiled_model_runs_uncompiled():
     graphs = []
     net = torch.compile(Net(plain_mean), backend=lambda graph, _: graphs.append(graph) or graph)

@@ -16,6 +16,7 @@ from ..doctor.choosing import Choice
 from ..doctor.fixed_width import padded_to_fixed_width
 from ..inference.calling import Forward
 from ..inference.inputs import CollateFn
+from ..leaks.batch_norm import is_batch_norm
 from ..leaks.calls import upstream
 from . import report
 from .batches import Batches, shapes_in
@@ -111,7 +112,7 @@ def _in_best_precision(caller: Caller, batches: Batches, gradients: bool) -> Inv
 
 def _check(runner: Runner, gradients: bool) -> InvarianceReport:
     model = runner.caller.model
-    training = [module for module in model.modules() if module.training]
+    training = {module for module in model.modules() if module.training}
     with sandbox(model, runner.in_float64):
         first = Comparison(runner)
         fault = first.of_outputs()
@@ -124,12 +125,27 @@ def _check(runner: Runner, gradients: bool) -> InvarianceReport:
         with torch.no_grad():
             fault = _in_other_mode(runner, first, "under no_grad", unseen)
         if fault is None:
-            model.train()
-            if training:  # then any layer that was frozen by hand stays so
-                for module in model.modules():
-                    module.training = module in training
-            fault = _in_other_mode(runner, first, "in training mode", unseen)
+            fault = _in_training(runner, first, training, unseen)
     return _without_fault(runner.batches, first, unseen) if fault is None else fault
+
+
+def _in_training(
+    runner: Runner, first: Comparison, training: set[nn.Module], unseen: list[str]
+) -> InvarianceReport | None:
+    """`training` are the modules that came in that mode. Any frozen among them stay frozen."""
+    model = runner.caller.model
+    if not training:
+        training = {module for module in model.train().modules() if module.training}
+    for module in model.modules():
+        module.training = module in training
+    unseen_before = len(unseen)
+    fault = _in_other_mode(runner, first, "in training mode", unseen)
+    if len(unseen) == unseen_before:
+        return fault
+    # The mode as a whole can't be judged, but its BatchNorms still can.
+    for module in model.modules():
+        module.training = module in training and is_batch_norm(module)
+    return _in_other_mode(runner, first, "in training mode", [])
 
 
 def _in_other_mode(
@@ -154,10 +170,8 @@ def _without_fault(batches: Batches, first: Comparison, unseen: list[str]) -> In
     """Nothing differed. That is only worth something if a leak would have shown."""
     traces = [run.trace for run in first.alone.values()]
     shapes = {tuple(call.shape for call in upstream(trace.outputs)) for trace in traces}
-    if (
-        len({repr(shapes_in(sample)) for sample in batches.samples}) == 1
-        and batches.have_one_shape()
-    ):
+    own_shapes = [shapes_in(batches.samples[index]) for index in first.alone]
+    if all(own == own_shapes[0] for own in own_shapes) and batches.have_one_shape():
         return report.unchecked("the samples need no padding. Give it samples of different sizes.")
     if not any(trace.outputs for trace in traces):
         return report.unchecked("the output holds no tensor that was computed from the batch.")
@@ -167,8 +181,7 @@ def _without_fault(batches: Batches, first: Comparison, unseen: list[str]) -> In
             + _PAD_TO_LONGEST
         )
 
-    ends = [0, -1]  # the smallest sample and the largest
-    short, long = (Choice(0, [], shapes_in(batches.samples[batches.by_size()[i]]), 0) for i in ends)
+    short, long = Choice(0, [], own_shapes[0], 0), Choice(0, [], own_shapes[-1], 0)
     if call := padded_to_fixed_width(traces[0], traces[-1], (short, long)):
         part = f"a tensor of shape {list(call.shape)} that is padded to a fixed width"
         return report.partly_checked(first.error, [part, *unseen], _PAD_TO_LONGEST)

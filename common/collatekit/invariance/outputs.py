@@ -20,7 +20,7 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
         return parts
     if isinstance(value, (Tensor, Enum, *BATCHES)) or callable(value):
         return None
-    if hasattr(value, "__array__") or getattr(value, "__slots__", ()):
+    if hasattr(value, "__array__") or getattr(value, "__slots__", None):
         return None
     return getattr(value, "__dict__", None)
 
