@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 
 class Classifier(nn.Module):
@@ -21,19 +21,31 @@ class Classifier(nn.Module):
         return self.output(pooled)
 
 
-def collate(samples: list[tuple[Tensor, int]]) -> dict[str, Tensor]:
-    tokens, labels = zip(*samples, strict=True)
-    return {"tokens": pad_sequence(list(tokens), batch_first=True), "labels": torch.tensor(labels)}
+class Texts(Dataset[dict[str, Tensor]]):
+    """Synthetic texts of 3 to 20 tokens. The label says whether their ids are high."""
+
+    def __len__(self) -> int:
+        return 256
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(index)
+        tokens = torch.randint(1, 50, (3 + index % 18,), generator=generator)
+        return {"tokens": tokens, "label": (tokens.float().mean() > 25).long()}
+
+
+def collate(samples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {
+        "tokens": pad_sequence([sample["tokens"] for sample in samples], batch_first=True),
+        "label": torch.stack([sample["label"] for sample in samples]),
+    }
 
 
 def main() -> None:
     torch.manual_seed(0)
-    texts = [torch.randint(1, 50, (3 + index % 18,)) for index in range(256)]  # synthetic
-    dataset = [(tokens, int(tokens.float().mean() > 25)) for tokens in texts]
     model = Classifier()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for batch in DataLoader(dataset, batch_size=16, collate_fn=collate):  # type: ignore[arg-type,var-annotated]
-        loss = F.cross_entropy(model(batch["tokens"]), batch["labels"])
+    for batch in DataLoader(Texts(), batch_size=16, collate_fn=collate):
+        loss = F.cross_entropy(model(batch["tokens"]), batch["label"])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
