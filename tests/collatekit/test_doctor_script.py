@@ -95,6 +95,14 @@ UNCHECKED = {
         {MODEL: MODEL + "import os\nmodel.conv.weight.data += os.getpid() % 1000 / 1000\n"},
         "other weights each time",
     ),
+    "a loader that doesn't batch": (
+        {"dataset, BATCH_SIZE, shuffle=True, collate_fn=collate": "[collate([dataset[0]])], None"},
+        "batch_size=None",
+    ),
+    "a mean in NumPy": (
+        {"self.norm(x)": "x - torch.from_numpy(x.detach().numpy().mean(1, keepdims=True))"},
+        "no recorded torch call made",
+    ),
     "no step": ({"    loss.backward()\n    optimizer.step()\n": ""}, "without a backward()"),
 }
 

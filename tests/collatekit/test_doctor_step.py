@@ -50,6 +50,19 @@ GENERATES = {
 ROUNDED_UP = {PADDED: "    tokens = F.pad(tokens, (0, -tokens.size(1) % 8))\n" + PADDED}
 COUNTED_LOOP = "for step, (tokens, labels) in enumerate(loader):\n"
 BACKWARD = "    loss.backward()\n"
+RANDOM_STREAM = {
+    "dataset = Texts()": "class Stream(torch.utils.data.IterableDataset):\n"
+    "    def __iter__(self):\n"
+    "        return (Texts()[random.randrange(48)] for _ in range(48))\n"
+    "dataset = Stream()",
+    "shuffle=True, ": "",
+}
+# No hook sees the model then, but only its layers.
+CALLS_FORWARD = {**PREDICTS, "model(tokens)": "model.forward(tokens)"}
+MANY_LAYERS = {
+    "nn.LayerNorm(WIDTH)": "nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(20))",
+    "x = self.norm(x)": "for norm in self.norm: x = norm(x)",
+}
 
 # Each is a script, and what is replaced in it.
 RIGHT = {
@@ -65,6 +78,13 @@ RIGHT = {
     "Trainer, tags": ("bert.py", TAGS),
     "a tokenizer in the loop": ("scoring.py", {}),
     "only predicts": ("classifier.py", PREDICTS),
+    "predicts through a method": ("classifier.py", CALLS_FORWARD),
+    "Trainer, predicting with labels": ("bert.py", {"trainer.train()": "trainer.predict(dataset)"}),
+    "a stream of random samples": ("classifier.py", RANDOM_STREAM),
+    "a dataset that draws each sample's size": (
+        "classifier.py",
+        {"k=3 + index % 17": "k=torch.randint(3, 20, ()).item()"},
+    ),
     "augmentation in the dataset": (
         "classifier.py",
         {"torch.tensor(words)": "torch.tensor(words[: random.randint(3, len(words))])"},
@@ -220,6 +240,22 @@ LEAKS = {
         {**PREDICTS, MEAN: "x.mean(1)"},
         "x.mean(1)",
         "averages over the padding",
+    ),
+    "a mean behind many layers, in a method that predicts": (
+        "classifier.py",
+        {**CALLS_FORWARD, **MANY_LAYERS, MEAN: "x.mean(1)"},
+        "x.mean(1)",
+        "averages over the padding",
+    ),
+    "an RNN's last state, in a method that predicts": (
+        "classifier.py",
+        {
+            **CALLS_FORWARD,
+            "x, _ = self.gru(x)": "x, state = self.gru(x)",
+            "x[torch.arange(len(x)), lengths - 1]": "state[0]",
+        },
+        "self.gru(",
+        "last state comes after the padding",
     ),
     "an RNN's last state": (
         "translator.py",

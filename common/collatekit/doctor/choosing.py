@@ -39,11 +39,10 @@ class Choice:
 class Pair:
     """A short sample and a long one. The short one is the smaller in as many dims as possible."""
 
-    def __init__(self, loader: DataLoader[Any], collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, samples: dict[int, Any], collate: Callable[[list[Any]], Any]) -> None:
         self._collate = collate
-        reseed()
         candidates = []
-        for index, sample in _candidates(loader):
+        for index, sample in samples.items():
             batch = self._batch_of([sample, sample])
             choice = Choice(index, _shapes_in(batch), _shapes_in(sample), _checksum(batch))
             candidates.append((choice, sample))
@@ -83,13 +82,19 @@ class Pair:
             return self._collate([_copy(sample) for sample in samples])  # it may change them
 
 
-def collates(loader: DataLoader[Any]) -> bool:
-    """Whether the loader's own collate function takes a short and a long sample."""
+def collates(samples: dict[int, Any], collate: Callable[[list[Any]], Any]) -> bool:
+    """Whether the collate function takes a short and a long sample."""
     try:
-        Pair(loader, loader.collate_fn).batch([0, 1])
+        Pair(samples, collate).batch([0, 1])
     except Exception:
         return False
     return True
+
+
+def draw_samples(loader: DataLoader[Any]) -> dict[int, Any]:
+    """The samples to choose from, by their index. They are the same in every run."""
+    reseed()
+    return dict(_candidates(loader))
 
 
 def _candidates(loader: DataLoader[Any]) -> Iterator[tuple[int, Any]]:

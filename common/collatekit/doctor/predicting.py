@@ -1,8 +1,9 @@
 """A script that only predicts has no loss to start from. So follow what its models return."""
 
+from collections import Counter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._core.nested import data_of
@@ -17,15 +18,19 @@ class Predictions(TorchFunctionMode):
         self.clear()
 
     def clear(self) -> None:
-        self.model_calls = 0
+        self.calls: Counter[nn.Module] = Counter()
         self._returned: list[Tensor] = []
         self._derived: dict[int, Tensor] = {}  # by id, since == on tensors gives no bool
         self._used: set[int] = set()
 
-    def add(self, output: Any) -> None:
-        self.model_calls += 1
-        self._returned += data_of(output)
-        self._derived |= {id(x): x for x in data_of(output)}
+    def add(self, module: nn.Module, output: Any) -> None:
+        self.calls[module] += 1
+        results = data_of(output)
+        self._derived |= {id(x): x for x in results}
+        if isinstance(module, nn.RNNBase):  # it returns its last state whether that is used or not
+            self._used |= set(map(id, results))
+        else:
+            self._returned += results
 
     def tensors(self) -> list[Tensor]:
         returned = set(map(id, self._returned))
@@ -37,6 +42,10 @@ class Predictions(TorchFunctionMode):
         result = func(*args, **kwargs)
         inputs = {id(x) for x in tensors_among([args, *kwargs.values()])} & self._derived.keys()
         made = {id(x): x for x in tensors_among(result) if id(x) not in inputs}
+        # A batch's loss stays one, even if it is repeated for each sample, as Trainer does.
+        is_from_loss = all(self._derived[key].numel() == 1 for key in inputs)
+        if is_from_loss:
+            made = {key: x for key, x in made.items() if x.numel() == 1}
         if inputs and made:
             self._used |= inputs
             self._derived |= made

@@ -15,16 +15,17 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from .._core.nested import data_of
 from ..leaks import Recorder, Trace
 from ..leaks.precision import wake
-from .choosing import Choice, Pair, collates
+from .choosing import Choice, Pair, collates, draw_samples
 from .predicting import Predictions
 from .seeding import reseed
 
 SHORT, LONG = 0, 1
 # Each pass over a loader ends after so many batches, so that a validation before training is quick.
 MOST_BATCHES = 8
-_MOST_MODEL_CALLS = 16  # in a script that only predicts, and may generate a long text
+_MOST_MODEL_CALLS = 16  # of one model in a script that only predicts, as to generate a text
 _MOST_REPEATED_DRAWS = 20_000  # a loop may draw until it gets another number
 _PYTHON_DRAWS = "random uniform randint randrange choice choices sample shuffle gauss"
 _NUMPY_DRAWS = "random rand randn uniform normal randint choice permutation shuffle beta binomial"
@@ -95,7 +96,7 @@ class Watcher:
         self._feeding: list[_Pass] = []  # those that gave the last batches, the latest last
         self._has_run_a_module = False  # on those batches
         self._predictions = Predictions()
-        self._has_optimizer = self._is_compiled = self._is_collating = False
+        self._has_optimizer = self._is_compiled = self._repeats_draws = False
         self._unbatched = False
         self._draws = 0
         self._woken: set[nn.Module] = set()
@@ -137,9 +138,12 @@ class Watcher:
             for _ in range(count):
                 self.end_prediction()
                 self._note_feeding(this)
+                this.pair = self._pair_of(loader, this.loader)
                 with self._collating():
-                    this.pair = self._pair_of(loader, this.loader)
                     batch = this.pair.batch(samples)
+                # Any torch call widens a tensor to float64. Inside `masked` that would be too late.
+                for x in data_of(batch):
+                    x.dim()
                 self._recorder.restart()
                 reseed()
                 yield batch
@@ -154,21 +158,26 @@ class Watcher:
         self._feeding = [*others, this]
 
     def _pair_of(self, loader: DataLoader[Any], number: int) -> Pair:
-        if number not in self._pairs:
+        if number in self._pairs:
+            return self._pairs[number]
+        with self._collating(repeats_draws=False):  # a dataset may draw each sample's size
+            samples = draw_samples(loader)
+        with self._collating():
             collate = loader.collate_fn
-            if self.plan.collate and (number == self.plan.first_loader or not collates(loader)):
+            is_first = number == self.plan.first_loader
+            if self.plan.collate and (is_first or not collates(samples, collate)):
                 collate = self.plan.collate
-            self._pairs[number] = Pair(loader, collate)
+            self._pairs[number] = Pair(samples, collate)
         return self._pairs[number]
 
     @contextmanager
-    def _collating(self) -> Iterator[None]:
+    def _collating(self, repeats_draws: bool = True) -> Iterator[None]:
         """In the script's own precision, and unrecorded. Afterwards the step is on."""
         self._recorder.switch(False)
         torch.set_default_dtype(torch.float32)
-        self._is_collating, self._draws = True, 0
+        self._repeats_draws, self._draws = repeats_draws, 0
         yield
-        self._is_collating = False
+        self._repeats_draws = False
         torch.set_default_dtype(torch.float64)
         self._recorder.switch(True)
 
@@ -231,13 +240,14 @@ class Watcher:
             return
         has_weights = next(module.parameters(), None) is not None
         if has_weights and self._feeding[-1].loader >= self.plan.first_loader:
-            self._predictions.add(output)
-        if self._predictions.model_calls == _MOST_MODEL_CALLS:
+            self._predictions.add(module, output)
+        is_one_layer = next(module.children(), None) is None  # such as a cell that reads a text
+        if self._predictions.calls[module] == _MOST_MODEL_CALLS and not is_one_layer:
             self.end_prediction()
 
     def end_prediction(self) -> None:
         """A script with no optimizer only predicts. Its step ends when it is done with a batch."""
-        if self._predictions.model_calls:
+        if self._predictions.calls:
             self._finish(self._step_to(self._predictions.tensors(), has_loss=False))
 
     def _run_uncompiled(self) -> None:
@@ -261,7 +271,7 @@ class Watcher:
 
         def repeated(draw: Callable[..., Any]) -> Callable[..., Any]:
             def first_draw(*args: Any, **kwargs: Any) -> Any:
-                is_in_step = self._recorder.is_on or self._is_collating
+                is_in_step = self._recorder.is_on or self._repeats_draws
                 if is_in_step and self._draws < _MOST_REPEATED_DRAWS:
                     self._draws += 1
                     random.setstate(states[0])
