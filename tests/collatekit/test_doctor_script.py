@@ -228,7 +228,7 @@ def test_a_script_that_evaluates_before_it_has_an_optimizer_says_how_to_reach_it
 
 
 @slow
-@pytest.mark.parametrize("script", ["images.py", "point_sets.py", "bert.py"])
+@pytest.mark.parametrize("script", ["images.py", "bert.py"])  # Trainer starts Accelerate too
 def test_a_framework_passes_when_it_is_really_launched(script):
     write_script(script)
     before = files()

@@ -30,7 +30,7 @@ class Choice:
 
     def sizes_unlike(self, other: "Choice") -> list[tuple[int, int]]:
         """Its size and the other's, for each dim in which the two samples differ."""
-        pairs = []
+        pairs: list[tuple[int, int]] = []
         for own, theirs in zip(self.own_shapes, other.own_shapes, strict=False):
             pairs += zip(own, theirs, strict=False)
         return [(own, theirs) for own, theirs in pairs if own != theirs]
@@ -130,8 +130,10 @@ def _shapes_in(value: Any) -> list[tuple[int, ...]]:
         return [(len(value),)]
     if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
         return [(len(value),)]
+    if isinstance(value, Tensor) and value.is_nested:
+        return [(value.numel(),)]
     if isinstance(value, Tensor | np.ndarray):
-        return [(value.numel(),)] if getattr(value, "is_nested", False) else [tuple(value.shape)]
+        return [tuple(value.shape)]
     if isinstance(getattr(value, "size", None), tuple):
         return [value.size]
     parts = children(value)

@@ -220,7 +220,7 @@ class Watcher:
             self._predictions.clear()
             create(optimizer, *args, **kwargs)
 
-        torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign]
+        torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign,assignment]
 
         def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not (args[1:] or kwargs.get("closure")):  # which would call backward() itself
@@ -261,9 +261,11 @@ class Watcher:
             return function(*args, **kwargs)
 
         torch.compile = compile  # type: ignore[assignment]
-        torch.utils.checkpoint.checkpoint = checkpoint  # which would recompute unwatched
+        # It would recompute unwatched.
+        torch.utils.checkpoint.checkpoint = checkpoint  # type: ignore[assignment]
         # Apple's GPUs have no float64.
-        torch.backends.mps.is_available = wraps(torch.backends.mps.is_available)(lambda: False)
+        mps: Any = torch.backends.mps
+        mps.is_available = wraps(mps.is_available)(lambda: False)
 
     def _repeat_draws(self) -> None:
         """In a step, each draw from Python or NumPy is the first, so all samples get the same."""
