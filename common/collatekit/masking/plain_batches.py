@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from .._core.errors import CollateError
-from .._core.ignoring import IGNORE
 from .._core.nested import children
 from .._core.reading_masks import dims_that_fit
 from .._core.records import rebuild
 from ..containers import Padded
+from .plain_sizes import by_lengths, by_mask, by_pad_value, has_padding
 from .table import Call, Func, UnsupportedOperation
 
 Masks = dict[str, str | float | None]
@@ -136,7 +136,7 @@ class PlainBatch:
             if isinstance(source, str):
                 batch = self._by_argument(name, data, source)
             elif source is not None and data.dim() > 1:
-                batch = self._by_pad_value(data, source)
+                batch = by_pad_value(data, source, not self._fits_a_mask_on_the_right(data))
             else:
                 return None
         except CollateError as error:
@@ -151,41 +151,27 @@ class PlainBatch:
         if place is None:
             if len(data) == 1:  # one sample with no mask is all real
                 return None
+            fix = "A tokenizer or a feature extractor gives one with return_attention_mask=True."
+            if source in self.masks:  # as when Trainer keeps the labels, to smooth them
+                fix = "Or give its own pad value."
             raise CollateError(
                 f'the call has no "{source}". It has {self._tensor_names()}.\n'
-                "Fix: pass it, or name the right one. A tokenizer or a feature extractor gives "
-                "its mask with return_attention_mask=True."
+                f"Fix: pass it, or name a mask that the call has. {fix}"
             )
         value = self._batch(place) if place in self._entries else self._values[place]
         if value is None:
             return None
         if isinstance(value, Padded):
-            return _by_mask(data, value.mask)
+            return by_mask(data, value.mask)
         value = torch.as_tensor(value)
         if value.dim() == 1:
-            return _by_lengths(data, value)
-        batch = _by_mask(data, value)
+            return by_lengths(data, value)
+        batch = by_mask(data, value)
         self._batches[place] = Padded(value, batch.sizes, tuple(range(value.dim() - 1)), batch.side)
         return batch
 
-    def _by_pad_value(self, data: Tensor, value: float) -> Padded:
-        if data.dim() != 2:
-            raise CollateError(
-                f"a pad value can't show which dim of {list(data.shape)} is padded.\n"
-                "Fix: pass its mask or its lengths, and name those."
-            )
-        real = ~_equals(data, value).cpu()
-        # If every row is real at its end, the values at its start are padding on the left. But
-        # beside a mask that is padded on the right, they are a prompt that the loss ignores.
-        is_left = real[:, -1].all() and not self._fits_a_mask_on_the_right(data)
-        inwards = real if is_left else real.flip(1)  # from the padded end
-        lengths = (inwards.cumsum(1) > 0).sum(1)
-        if value == IGNORE:  # an empty target, such as the transcript of silence
-            lengths = lengths.clamp(min=1)
-        is_left = is_left and not real[:, 0].all()
-        return Padded.from_lengths(data, lengths, side="left" if is_left else "right")
-
     def _fits_a_mask_on_the_right(self, data: Tensor) -> bool:
+        """If so, a pad value at the start of a row is no padding. It marks a prompt, say."""
         for name, key in self._entries.items():
             source = self.masks[key]
             if isinstance(source, str) and source not in self.masks:
@@ -268,10 +254,6 @@ class PlainBatch:
         )
 
 
-def has_padding(batch: Padded) -> bool:
-    return bool((batch.sizes != torch.tensor(batch._extent()[1:], device="cpu")).any())
-
-
 def _position_names(signature: inspect.Signature, count: int) -> list[str]:
     """The names of the first `count` parameters. What goes to `*args` is named by its place."""
     parameters = signature.parameters.values()
@@ -297,52 +279,3 @@ def _dotted(name: Name) -> str:
 
 def _fits(x: Tensor, batch: Padded) -> bool:
     return bool(dims_that_fit(x, batch._extent()))
-
-
-def _by_mask(data: Tensor, mask: Tensor) -> Padded:
-    fits = dims_that_fit(data, mask.shape) or [None]  # with none, from_mask says what is wrong
-    return _the_padded_one([Padded.from_mask(data, mask, dims=dims) for dims in fits])
-
-
-def _by_lengths(data: Tensor, lengths: Tensor) -> Padded:
-    lengths = lengths.cpu()
-    dims = [dim for dim in range(1, data.dim()) if (lengths <= data.shape[dim]).all()] or [1]
-    on_the_right = [Padded.from_lengths(data, lengths, dim=dim) for dim in dims]
-    if not any(map(_is_padded_with_one_value, on_the_right)):
-        for dim in dims:
-            if _is_padded_with_one_value(Padded.from_lengths(data, lengths, dim=dim, side="left")):
-                raise CollateError(
-                    "its padding seems to be on the left, and lengths can't show a side.\n"
-                    "Fix: pass a mask, and name that."
-                )
-    return _the_padded_one(on_the_right)
-
-
-def _the_padded_one(readings: list[Padded]) -> Padded:
-    """Sizes alone can't tell time from features that are as many or more. The values can."""
-    if len(readings) > 1:
-        readings = [batch for batch in readings if _is_padded_with_one_value(batch)] or readings
-    if len(readings) > 1:  # a collate function pads to the longest sample, unless told otherwise
-        readings = [batch for batch in readings if _is_tight(batch)] or readings
-    if len(readings) > 1 and any(map(has_padding, readings)):
-        dims = " or ".join(str(batch._axes) for batch in readings)
-        raise CollateError(
-            f"the padded dims of {list(readings[0].data.shape)} could be {dims}, and the values "
-            "don't show which.\n"
-            "Fix: pad with one value. Or pass a Padded that names the dim, from "
-            "Padded.from_lengths or Padded.from_mask."
-        )
-    return readings[0]
-
-
-def _is_tight(batch: Padded) -> bool:
-    return batch.sizes.amax(0).tolist() == batch._extent()[1:]
-
-
-def _is_padded_with_one_value(batch: Padded) -> bool:
-    padding = batch.data.detach().masked_select(~batch.broadcast_mask)
-    return len(padding) == 0 or bool(_equals(padding, padding[0].item()).all())
-
-
-def _equals(x: Tensor, value: float) -> Tensor:
-    return x.isnan() if value != value else x == value

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -74,7 +74,7 @@ class Runner:
 
     def _refuse_if_it_works_alone(self, call: Call, error: TypeError) -> None:
         """Python and torch reject an `Extent` with a TypeError. So they do the model's own bugs."""
-        if "" not in self.alone and Runner(self.model, [""])._trial(call) is not None:
+        if "" not in self.alone and replace(self, alone=[""], learned={})._trial(call) is not None:
             refusal = UnsupportedOperation(
                 f"a size read from a padded dim is used as one number ({error})"
             )

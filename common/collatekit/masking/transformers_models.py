@@ -128,3 +128,13 @@ def check_label_count(model: Any, kwargs: dict[str, Any]) -> None:
                 "num_items_in_batch counts each first label that follows padding, though nothing "
                 'predicts it.\nFix: train with tokenizer.padding_side = "right".'
             )
+
+
+def check_answer_positions(call: Call) -> None:
+    """They count from the start of the padded row, and the model gets each text without padding."""
+    is_left = any(type(x) is Padded and x.side == "left" for x in leaves(call))
+    if is_left and call[1].get("start_positions") is not None:
+        raise UnsupportedOperation(
+            "start_positions and end_positions count the padding on the left.\n"
+            'Fix: tokenize with tokenizer.padding_side = "right".'
+        )

@@ -8,23 +8,19 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._core.nested import leaves
-from ..containers import Packed, Padded
-from . import torch_private, transformers_models
-from .advice import describe, explained
-from .boundary import on_the_side_of
-from .calling import MethodRunner
+from . import torch_private
+from .advice import describe
+from .calling import Caller
 from .compiling import Compiler
-from .forward_pass import in_forward_pass
-from .plain_batches import Masks, PlainBatch, checked_masks, has_padding, masks_not_taken
-from .plain_outputs import as_plain_tensors
-from .running import Runner
+from .plain_batches import Masks, checked_masks, masks_not_taken
 from .table import Call, Func, UnsupportedOperation
-from .tensor import Ragged
 
 Alone = str | type[nn.Module]
+
+# Python looks for these on the class, so `__getattr__` can't pass them on.
+_CONTAINER_METHODS = "__getitem__", "__setitem__", "__iter__", "__len__", "__contains__"
 
 
 def masked(
@@ -214,7 +210,12 @@ def _class_for(model: nn.Module, masks: Masks) -> type[Masked]:
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None))
     parameters.sort(key=lambda parameter: parameter.kind)
     forward.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return type("Masked", (Masked,), {"forward": forward, "__module__": __name__})
+    members = {name: _passed_on(name) for name in _CONTAINER_METHODS if hasattr(type(model), name)}
+    return type("Masked", (Masked,), {"forward": forward, "__module__": __name__, **members})
+
+
+def _passed_on(name: str) -> Func:
+    return lambda wrapper, *args: getattr(wrapper._wrapped, name)(*args)
 
 
 def _blank_wrapper(model: nn.Module, masks: Masks) -> Masked:
@@ -223,134 +224,17 @@ def _blank_wrapper(model: nn.Module, masks: Masks) -> Masked:
 
 @torch_private.never_compiled  # torch.compile can't follow sizes that live in Python objects
 def _call_forward(wrapper: Masked, call: Call) -> Any:
-    model = wrapper._wrapped
-    plain = PlainBatch(model.forward, call, wrapper._masks) if wrapper._masks else None
-    if plain:
-        call = plain.for_the_function()
-    if _is_part_of_a_masked_model(call):
-        return model(*call[0], **call[1])
-    if plain and plain.is_named:
-        return _run_plain(wrapper, None, plain)
-    if plain and not _batches_in(call):
-        raise plain.names_nothing()
-    return on_the_side_of(_batches_in(call), _run(wrapper, _runner(wrapper, None), call))
+    return _caller(wrapper).forward(call)
 
 
 @torch_private.never_compiled
 def _call_method(
     wrapper: Masked, name: str, method: MethodType, /, *args: Any, **kwargs: Any
 ) -> Any:
-    model, call = wrapper._wrapped, (args, kwargs)
-    if name in transformers_models.COUNTING_METHODS or _is_part_of_a_masked_model(call):
-        return method(*args, **kwargs)
-    if transformers_models.is_generate(model, name):
-        return _generate(wrapper, method, call)
-    plain = PlainBatch(method, call, wrapper._masks) if wrapper._masks else None
-    if plain and plain.is_named and plain.has_a_mask:
-        return _run_plain(wrapper, method, plain)
-    if batches := _batches_in(call):
-        return on_the_side_of(batches, _run(wrapper, _runner(wrapper, method), call))
-
-    has_tensors = any(isinstance(x, Tensor) for x in leaves(call))
-    if wrapper._masks and has_tensors and method.__self__ is model:
-        # It may take a batch apart and call self(...), as a training_step does.
-        method = MethodType(method.__func__, wrapper)
-    result = method(*args, **kwargs)
-    return wrapper if result is model else result  # so that `model = model.fuse()` stays masked
+    result = _caller(wrapper).method(name, method, (args, kwargs), wrapper)
+    return wrapper if result is wrapper._wrapped else result  # `model = model.fuse()` stays masked
 
 
-def _generate(wrapper: Masked, generate: Func, call: Call) -> Any:
-    model = wrapper._wrapped
-    if not wrapper._masks and not _batches_in(call):
-        return generate(*call[0], **call[1])
-    call = transformers_models.with_named_prompt(model, call)
-    plain = PlainBatch(generate, call, wrapper._masks)
-    if plain.is_named:
-        call = plain.with_padded(_not_padded(wrapper))
-    if not _batches_in(call):
-        if any(isinstance(x, Tensor) and x.dim() and len(x) > 1 for x in leaves(call)):
-            raise plain.names_nothing()
-        return generate(**call[1])  # for one prompt with no mask, or for none
-    _check_call(call)
-    return transformers_models.generate_alone(model, generate, call[1], plain.is_named)
-
-
-def _run_plain(wrapper: Masked, method: Func | None, plain: PlainBatch) -> Any:
-    _check_not_exporting()
-    call = plain.with_padded(_not_padded(wrapper))
-    batches = _batches_in(call)
-    is_compiled = bool(wrapper._compiler and batches)
-    if not (any(map(has_padding, batches)) or is_compiled or _batches_in(plain.call)):
-        function = wrapper._wrapped if method is None else method
-        args, kwargs = plain.for_the_function()
-        return function(*args, **kwargs)  # with no padding, it is right as it is
-    transformers_models.check_label_count(wrapper._wrapped, call[1])
-    runner = _runner(wrapper, method, is_plain=True)
-    return as_plain_tensors(_run(wrapper, runner, call, plain), runner, call)
-
-
-def _run(wrapper: Masked, runner: MethodRunner, call: Call, plain: PlainBatch | None = None) -> Any:
-    def run_or_explain(runner: Runner, call: Call) -> Any:
-        try:
-            return runner.run(call)
-        except UnsupportedOperation as error:
-            raise explained(error, runner, call, plain) from error
-
-    _check_not_exporting()
-    _check_call(call)
-    if wrapper._compiler and runner.method is None:
-        return wrapper._compiler(runner, call, run_or_explain)
-    return run_or_explain(runner, call)
-
-
-def _runner(wrapper: Masked, method: Func | None, is_plain: bool = False) -> MethodRunner:
+def _caller(wrapper: Masked) -> Caller:
     learned = vars(wrapper).setdefault("_trials", {})
-    if method is not None:
-        learned = learned.setdefault(("method", method.__name__), {})
-    return MethodRunner(wrapper._wrapped, wrapper._alone, learned, method, is_plain)
-
-
-def _not_padded(wrapper: Masked) -> set[Any]:
-    return vars(wrapper).setdefault("_not_padded", set())
-
-
-def _batches_in(call: Call) -> list[Padded]:
-    return [x for x in leaves(call) if type(x) is Padded]
-
-
-def _is_part_of_a_masked_model(call: Call) -> bool:
-    if _batches_in(call):
-        return False
-    return in_forward_pass() or any(isinstance(x, Ragged) for x in leaves(call))
-
-
-def _check_not_exporting() -> None:
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
-        raise UnsupportedOperation(
-            "a trace or an export of masked(model) would hold this batch's sizes for good.\n"
-            "Fix: export the model itself, and run the export on one sample at a time."
-        )
-
-
-def _check_call(call: Call) -> None:
-    for value in leaves(call):
-        held = [] if isinstance(value, Padded | Packed) else leaves(getattr(value, "__dict__", {}))
-        if Padded in map(type, held):
-            raise UnsupportedOperation(
-                f"masked(model) can't reach the Padded inside a {type(value).__name__}.\n"
-                "Fix: pass it as an argument of its own, or in a dict, a tuple or a dataclass."
-            )
-    batches = _batches_in(call)
-    if not batches:
-        raise UnsupportedOperation(
-            "masked(model) got no Padded, so it can't tell the padding from the samples.\n"
-            'Fix: name the mask, as in masked(model, masks={"input_ids": "attention_mask"}), or '
-            "pass a Padded and not its .data. For a batch with no padding, call the model itself."
-        )
-    for batch in batches:
-        for index, sizes in enumerate(batch.sizes.tolist()):
-            if 0 in sizes:
-                raise UnsupportedOperation(
-                    f"sample {index} is empty.\nFix: leave it out of the batch. If a mask says so, "
-                    "check that it is 1 or True on real positions, and not on the padding."
-                )
+    return Caller(wrapper._wrapped, wrapper._masks, wrapper._alone, wrapper._compiler, learned)

@@ -141,6 +141,13 @@ def test_the_padding_shows_which_dim_is_time(source, channels, dim):
     torch.testing.assert_close(output, batch.mean())
 
 
+def test_padding_that_is_a_pad_tokens_features_shows_the_dim_too():
+    ids = padded([torch.tensor([1, 2, 1, 2, 1]), torch.tensor([2, 1, 1])])
+    one_hot = F.one_hot(ids.data, 8).double()  # whose last features are all 0, like padding
+    output = masked(Mean(), masks={"x": "lengths"})(one_hot, ids.lengths)
+    torch.testing.assert_close(output, ids.with_data(one_hot).mean())
+
+
 def test_a_dim_that_nothing_shows_is_refused():
     wrapped = masked(Mean(), masks={"x": "lengths"})
     with pytest.raises(UnsupportedOperation, match=r"could be \[1\] or \[2\]"):

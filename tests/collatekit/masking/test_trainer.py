@@ -219,6 +219,13 @@ def test_a_prompt_that_is_padded_on_the_left_needs_no_position_ids():
     )
 
 
+def test_answer_positions_that_count_the_padding_are_refused():
+    wrapped = masked(text_model("QuestionAnswering", "bert"), masks=IDS)
+    ids, last = Pad(side="left")(tokens()), torch.full((4,), 6)
+    with pytest.raises(UnsupportedOperation, match="count the padding on the left"):
+        wrapped(ids.data, ids.mask, start_positions=last, end_positions=last)
+
+
 def with_lora(model):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
@@ -309,3 +316,37 @@ def test_seq2seq_trainer_predicts_with_generate(tmp_path):
     for sample, row in zip(samples, predictions.tolist(), strict=True):
         alone = model.generate(torch.tensor([sample["input_ids"]]), max_length=5)[0].tolist()
         assert row[: len(alone)] == alone
+
+
+@pytest.mark.slow
+def test_pretrained_wav2vec2_is_cured_though_its_own_mask_does_not_cure_it(tmp_path):
+    name = "facebook/wav2vec2-base-960h"
+    try:
+        # Two of its twelve layers show the leak, which is in the convolutions before them.
+        model = transformers.AutoModelForCTC.from_pretrained(name, num_hidden_layers=2)
+    except OSError as error:
+        pytest.skip(f"the model hub can't be reached: {error}")
+    samples = [{"input_values": torch.randn(n).tolist(), "labels": [5, 6]} for n in (9000, 4000)]
+
+    def collate(samples):
+        batch = collate_clips(samples)
+        return {**batch, "input_values": batch["input_values"].float()}
+
+    wrapped = masked(model, masks={"input_values": "attention_mask", "labels": -100})
+    alone = model(torch.tensor([samples[1]["input_values"]])).logits[0]
+    with_its_mask = model(**collate(samples)).logits[1, : len(alone)]
+    assert (with_its_mask - alone).norm() > 0.1 * alone.norm()
+
+    trainer = trainer_for(wrapped, samples, collate, tmp_path, max_steps=1, save_strategy="no")
+    together = torch.tensor(trainer.predict(samples).predictions[1, : len(alone)])
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-3)
+
+    with pytest.raises(UnsupportedOperation, match='alone="wav2vec2"'):  # at SpecAugment
+        wrapped.train()(**collate(samples))
+    wrapped.config.apply_spec_augment = False
+    before = model.lm_head.weight.clone()
+    trainer.train()
+    trainer.save_model(tmp_path)
+    loaded = transformers.AutoModelForCTC.from_pretrained(tmp_path)
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+    assert (loaded.lm_head.weight - before).abs().max() > 0

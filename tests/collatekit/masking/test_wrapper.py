@@ -134,6 +134,15 @@ def test_the_wrapper_counts_as_the_model_and_has_its_signature():
     assert repr(wrapped).startswith("masked(Pooler(")
 
 
+def test_a_sequential_can_still_be_indexed():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    wrapped = masked(model)
+    wrapped[1] = nn.Tanh()
+    assert (len(wrapped), wrapped[0], list(wrapped)) == (2, model[0], list(model))
+    assert type(model[1]) is nn.Tanh
+    assert masked(nn.ReLU())  # one with no length is still true
+
+
 def test_wrapping_again_keeps_the_settings():
     model, samples = Pooler(), sequences()
     wrapped, batch = masked(masked(model, masks={"x": "mask"}), alone="conv"), pad_time(samples)

@@ -1,0 +1,91 @@
+"""Make a `Padded` from a mask, lengths or a pad value, where no one has said which dim it is."""
+
+import torch
+from torch import Tensor
+
+from .._core.errors import CollateError
+from .._core.ignoring import IGNORE
+from .._core.reading_masks import dims_that_fit
+from ..containers import Padded
+
+
+def by_mask(data: Tensor, mask: Tensor) -> Padded:
+    fits = dims_that_fit(data, mask.shape) or [None]  # with none, from_mask says what is wrong
+    return _the_padded_one([Padded.from_mask(data, mask, dims=dims) for dims in fits])
+
+
+def by_lengths(data: Tensor, lengths: Tensor) -> Padded:
+    lengths = lengths.cpu()
+    dims = [dim for dim in range(1, data.dim()) if (lengths <= data.shape[dim]).all()] or [1]
+    on_the_right = [Padded.from_lengths(data, lengths, dim=dim) for dim in dims]
+    if not any(map(_repeats_its_padding, on_the_right)):
+        for dim in dims:
+            if _repeats_its_padding(Padded.from_lengths(data, lengths, dim=dim, side="left")):
+                raise CollateError(
+                    "its padding seems to be on the left, and lengths can't show a side.\n"
+                    "Fix: pass a mask, and name that."
+                )
+    return _the_padded_one(on_the_right)
+
+
+def by_pad_value(data: Tensor, value: float, may_be_left: bool) -> Padded:
+    """The padding is the run of `value` at one end of each row. Elsewhere that value is real."""
+    if data.dim() != 2:
+        raise CollateError(
+            f"a pad value can't show which dim of {list(data.shape)} is padded.\n"
+            "Fix: pass its mask or its lengths, and name those."
+        )
+    is_other = ~_equals(data, value).cpu()
+    is_left = may_be_left and is_other[:, -1].all() and not is_other[:, 0].all()
+    inwards = is_other if is_left else is_other.flip(1)  # from the padded end
+    lengths = (inwards.cumsum(1) > 0).sum(1)
+    if value == IGNORE:  # an empty target, such as the transcript of silence, is ignored as it is
+        lengths = lengths.clamp(min=1)
+    return Padded.from_lengths(data, lengths, side="left" if is_left else "right")
+
+
+def has_padding(batch: Padded) -> bool:
+    return bool((batch.sizes != torch.tensor(batch._extent()[1:], device="cpu")).any())
+
+
+def _the_padded_one(readings: list[Padded]) -> Padded:
+    """Sizes alone can't tell time from features that are as many or more. The values can."""
+    for is_likely in (_repeats_its_padding, _is_tight, _is_padded_with_one_value):
+        if len(readings) > 1:
+            readings = list(filter(is_likely, readings)) or readings
+    if len(readings) > 1 and any(map(has_padding, readings)):
+        dims = " or ".join(str(batch._axes) for batch in readings)
+        raise CollateError(
+            f"the padded dims of {list(readings[0].data.shape)} could be {dims}, and the values "
+            "don't show which.\n"
+            "Fix: pad with one value. Or pass a Padded that names the dim, from "
+            "Padded.from_lengths or Padded.from_mask."
+        )
+    return readings[0]
+
+
+def _is_tight(batch: Padded) -> bool:
+    """A collate function pads to the longest sample, unless it is told otherwise."""
+    return batch.sizes.amax(0).tolist() == batch._extent()[1:]
+
+
+def _repeats_its_padding(batch: Padded) -> bool:
+    """Whether all padded positions hold the same features, such as a pad token's embedding."""
+    padding = _padding_of(batch)
+    return bool(_equals(padding, padding[:1]).all())
+
+
+def _is_padded_with_one_value(batch: Padded) -> bool:
+    padding = _padding_of(batch).flatten()
+    return bool(_equals(padding, padding[:1]).all())
+
+
+def _padding_of(batch: Padded) -> Tensor:
+    """[padded positions, *the other dims]"""
+    after_the_batch = tuple(range(1, len(batch.dims) + 1))
+    return batch.data.detach().movedim(tuple(batch._axes), after_the_batch)[~batch.mask]
+
+
+def _equals(x: Tensor, value: Tensor | float) -> Tensor:
+    """NaN, which may be the pad value, equals itself here."""
+    return (x == value) | (x.isnan() & (value != value))
