@@ -136,7 +136,7 @@ class PlainBatch:
             if isinstance(source, str):
                 batch = self._by_argument(name, data, source)
             elif source is not None and data.dim() > 1:
-                batch = by_pad_value(data, source, not self._fits_a_mask_on_the_right(data))
+                batch = by_pad_value(data, source, self._inputs())
             else:
                 return None
         except CollateError as error:
@@ -170,15 +170,13 @@ class PlainBatch:
         self._batches[place] = Padded(value, batch.sizes, tuple(range(value.dim() - 1)), batch.side)
         return batch
 
-    def _fits_a_mask_on_the_right(self, data: Tensor) -> bool:
-        """If so, a pad value at the start of a row is no padding. It marks a prompt, say."""
+    def _inputs(self) -> list[Padded]:
+        """The batches that are known so far, and all that have a mask or lengths."""
         for name, key in self._entries.items():
             source = self.masks[key]
             if isinstance(source, str) and source not in self.masks:
-                batch = self._batch(name)
-                if batch is not None and batch.side == "right" and _fits(data, batch):
-                    return True
-        return False
+                self._batch(name)
+        return list(self._batches.values())
 
     def _find(self, source: str, near: Name) -> Name | None:
         """The argument called `source`. In nested dicts it is the one closest to `near`."""
@@ -226,7 +224,7 @@ class PlainBatch:
 
     def _batches_like(self, x: Tensor) -> list[Name]:
         named = [name for name in self._batches if name in self._entries]
-        return [name for name in named if _fits(x, self._batches[name])]
+        return [name for name in named if dims_that_fit(x, self._batches[name]._extent())]
 
     def _source_like(self, name: Name) -> str:
         """What an entry says, to give a tensor the sizes of this named one."""
@@ -275,7 +273,3 @@ def _ends_with(name: Name, key: str) -> bool:
 
 def _dotted(name: Name) -> str:
     return ".".join(name)
-
-
-def _fits(x: Tensor, batch: Padded) -> bool:
-    return bool(dims_that_fit(x, batch._extent()))

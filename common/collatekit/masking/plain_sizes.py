@@ -10,7 +10,9 @@ from ..containers import Padded
 
 
 def by_mask(data: Tensor, mask: Tensor) -> Padded:
-    fits = dims_that_fit(data, mask.shape) or [None]  # with none, from_mask says what is wrong
+    fits = dims_that_fit(data, mask.shape)
+    if len(fits) < 2:
+        return Padded.from_mask(data, mask)
     return _the_padded_one([Padded.from_mask(data, mask, dims=dims) for dims in fits])
 
 
@@ -28,20 +30,41 @@ def by_lengths(data: Tensor, lengths: Tensor) -> Padded:
     return _the_padded_one(on_the_right)
 
 
-def by_pad_value(data: Tensor, value: float, may_be_left: bool) -> Padded:
-    """The padding is the run of `value` at one end of each row. Elsewhere that value is real."""
+def by_pad_value(data: Tensor, value: float, inputs: list[Padded]) -> Padded:
+    """The padding is the run of `value` at one end of each row. Elsewhere that value is real.
+
+    `inputs` are the call's other batches, whose side helps to tell this one's.
+    """
     if data.dim() != 2:
         raise CollateError(
             f"a pad value can't show which dim of {list(data.shape)} is padded.\n"
             "Fix: pass its mask or its lengths, and name those."
         )
     is_other = ~_equals(data, value).cpu()
-    is_left = may_be_left and is_other[:, -1].all() and not is_other[:, 0].all()
+    is_left = _is_padded_on_the_left(is_other, inputs)
     inwards = is_other if is_left else is_other.flip(1)  # from the padded end
     lengths = (inwards.cumsum(1) > 0).sum(1)
     if value == IGNORE:  # an empty target, such as the transcript of silence, is ignored as it is
         lengths = lengths.clamp(min=1)
     return Padded.from_lengths(data, lengths, side="left" if is_left else "right")
+
+
+def _is_padded_on_the_left(is_other: Tensor, inputs: list[Padded]) -> bool:
+    """At the start of a row, the pad value may also be a start token, or an ignored prompt."""
+    if is_other[:, 0].all() or not is_other[:, -1].all():
+        return False
+    on_the_right = [batch for batch in inputs if batch.side == "right"]
+    if any(batch._extent() == list(is_other.shape) for batch in on_the_right):
+        return False
+    leading = (is_other.cumsum(1) == 0).sum(1)  # [B]
+    if len(leading.unique()) > 1:
+        return True
+    if not inputs:
+        raise CollateError(
+            "every row starts with the pad value, which could be padding or a start token.\n"
+            "Fix: pass a mask, and name that."
+        )
+    return not on_the_right
 
 
 def has_padding(batch: Padded) -> bool:

@@ -1,5 +1,6 @@
 """What the wrapper has to know about transformers' models, which it learns without an import."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def generate_alone(model: Any, generate: Func, kwargs: dict[str, Any], is_plain:
     _check_nothing_is_shared(kwargs, count)
     outputs = []  # for each prompt, [sequences, tokens]
     for index in range(count):
-        output = generate(**mapped(kwargs, lambda x, index=index: _row(x, index)))
+        output = generate(**mapped(kwargs, partial(_row, index=index)))
         if not isinstance(output, Tensor):
             raise UnsupportedOperation(
                 f"generate gives a {type(output).__name__}, and only token ids can be joined.\n"

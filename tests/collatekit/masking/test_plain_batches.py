@@ -167,6 +167,15 @@ def test_a_pad_value_inside_a_sample_is_no_padding(side):
     assert output.tolist() == [1.5, 4]
 
 
+def test_a_start_token_that_is_the_pad_value_is_not_cut_off():
+    model, source = Model(lambda m, y, x=None, mask=None: y.mean(1)), padded(sequences((4, 2)))
+    targets = torch.tensor([[0.0, 3, 6], [0, 1, 2]])
+    wrapped = masked(model, masks={"x": "mask", "y": 0})
+    assert wrapped(y=targets, x=source.data, mask=source.mask).tolist() == [3, 1]
+    with pytest.raises(UnsupportedOperation, match="could be padding or a start token"):
+        masked(model, masks={"y": 0})(y=targets)
+
+
 def test_one_sample_needs_no_mask_and_a_batch_does():
     wrapped, x = masked(Mean(), masks={"x": "mask"}), torch.randn(2, 3, 4)
     torch.testing.assert_close(wrapped(x[:1]), x[:1].mean(1))
