@@ -9,7 +9,6 @@ A dim of a fixed size is (). Each ragged part has its padding at its end.
 """
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -24,6 +23,8 @@ from .table import UnsupportedOperation
 
 
 class Part(NamedTuple):
+    """One factor of a dim: the batch, a ragged size or a fixed size."""
+
     width: int  # in the padded tensor
     sizes: Any = ()  # each sample's own, if it is ragged: a tuple, or a traced `SymbolicSize`
     is_batch: bool = False
@@ -32,13 +33,16 @@ class Part(NamedTuple):
 
     @property
     def size(self) -> Any:
+        """What the model is told."""
         if self.is_batch:
             return BatchSize(self.width)
         return Extent(self.sizes) if self.sizes else self.width
 
     def own(self, sample: int) -> int:
         """Its size when that sample is alone."""
-        return 1 if self.is_batch else self.sizes[sample] if self.sizes else self.width
+        if self.is_batch:
+            return 1
+        return self.sizes[sample] if self.sizes else self.width
 
 
 Axis = tuple[Part, ...]  # outermost first
@@ -46,20 +50,25 @@ Axes = Sequence[Axis]
 
 
 def axis_of(size: Any) -> Axis:
-    """For a size that the model gives."""
+    """The axis of a dim to which the model gives that size."""
     if type(size) is Extent:
         return (Part(width_of(size), size.values, is_padded=not size.uniform),)
-    return (Part(int(size), is_batch=True),) if type(size) is BatchSize else ()
+    if type(size) is BatchSize:
+        return (Part(int(size), is_batch=True),)
+    return ()
 
 
 @lru_cache(maxsize=256)
 def size_of(axis: Axis) -> Any:
     """What the model is told: the size in a batch of B samples that are all like this one."""
     size = axis[0].size if len(axis) == 1 else math.prod(part.size for part in axis)
-    return Extent(size.values, axis) if type(size) is Extent and has_batch(axis) else size
+    if type(size) is Extent and has_batch(axis):
+        return Extent(size.values, origin=axis)
+    return size
 
 
 def width_of(size: Any) -> Any:
+    """The padded size that holds `size` for every sample."""
     if type(size) is not Extent:
         return size
     return size.values.widest if type(size.values) is SymbolicSize else max(size.values)
@@ -100,6 +109,7 @@ def batch_dim(axes: Axes) -> int | None:
 
 
 def replaced(axes: Axes, dims: Iterable[int], axis: Axis = ()) -> list[Axis]:
+    """A copy of `axes` with `axis` in each of `dims`. By default they become fixed."""
     result = list(axes)
     for dim in dims:
         result[dim] = axis
@@ -122,21 +132,23 @@ def per_sample(number: Any, axes: Axes) -> Tensor:
     if dim is None:
         raise UnsupportedOperation("needs each sample's size in a tensor that has no batch dim")
     index = [part.is_batch for part in axes[dim]].index(True)
-    if len(number.values) != axes[dim][index].width:
+    batch = axes[dim][index]
+    if len(number.values) != batch.width:
         raise UnsupportedOperation(f"combines the sizes {number!r} with another batch")
     values = _as_tensor(number)
-    if order := axes[dim][index].order:
-        values = values[list(order)]
-    values = values if len(axes[dim]) == 1 else values[positions(axes, dim, index)]
+    if batch.order:
+        values = values[list(batch.order)]
+    if len(axes[dim]) > 1:
+        values = values[positions(axes, dim, index)]
     return values.view([-1 if d == dim else 1 for d in range(len(axes))])
 
 
 def batch_total(count: Any) -> Any:
     """The real positions of all samples, from a `count` that has B in it, as `numel()` has."""
     batch_size = len(count.values)
-    total = _as_tensor(count).sum() if type(count.values) is SymbolicSize else sum(count.values)
-    divide = operator.truediv if isinstance(count, float) else operator.floordiv
-    return divide(total, batch_size)
+    is_traced = type(count.values) is SymbolicSize
+    total = _as_tensor(count).sum() if is_traced else sum(count.values)
+    return total / batch_size if isinstance(count, float) else total // batch_size
 
 
 def _as_tensor(number: Any) -> Tensor:
@@ -155,12 +167,13 @@ def real_mask(
 ) -> Tensor:
     """1 where `dims` hold no padding, shaped to broadcast. Don't write to it."""
     chosen = range(len(axes)) if dims is None else tuple(dims)
-    era = torch.is_inference_mode_enabled(), RECORDER.get()  # a mask from one is no use in another
-    return _real_mask(tuple(axes), chosen, device or size_device(), dtype, era)
+    # Only a key for the cache: a mask from inference mode or from a trace is no use outside it.
+    context = torch.is_inference_mode_enabled(), RECORDER.get()
+    return _real_mask(tuple(axes), chosen, device or size_device(), dtype, context)
 
 
 @lru_cache(maxsize=64)  # a net has few shapes, and many layers with each
-def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, era: Any) -> Tensor:
+def _real_mask(axes: Axes, dims: Sequence[int], device: Any, dtype: Any, context: Any) -> Tensor:
     mask = torch.ones([1] * len(axes), dtype=torch.bool, device=size_device())
     for dim in dims:
         for index, part in enumerate(axes[dim]):

@@ -32,6 +32,8 @@ from .views import check_fresh
 
 
 def enter(call: Call) -> Call:
+    """The arguments, with a `Ragged` for each `Padded`."""
+
     def entered(value: Any) -> Any:
         if Padded not in map(type, leaves(value)):
             return value  # itself, since the model may write to it
@@ -42,11 +44,11 @@ def enter(call: Call) -> Call:
 
 
 def new_pass(call: Call, **settings: Any) -> ForwardPass:
-    """For arguments that have entered."""
-    count = sample_count([next(x for x in leaves(call) if isinstance(x, Ragged))])
-    return ForwardPass(
-        count, may_know_batch_size=len(possible_batch_dims(call, count)) > 1, **settings
-    )
+    """The notes for a forward pass on arguments that `enter` gave."""
+    first = next(x for x in leaves(call) if isinstance(x, Ragged))
+    count = sample_count([first])
+    has_plain_rows = len(possible_batch_dims(call, count)) > 1
+    return ForwardPass(count, may_know_batch_size=has_plain_rows, **settings)
 
 
 def on_side(batch: Padded, side: str) -> Padded:
@@ -69,10 +71,12 @@ def on_the_side_of(inputs: list[Padded], output: Any) -> Any:
 
 
 def _cropped(value: Padded) -> Tensor:
+    """Tracked, padded on the right, and no wider than its largest sample."""
     batch = on_side(value, "right")
     data, columns = batch.data, batch.sizes.T.tolist()
     for dim, sizes in zip(batch._axes, columns, strict=True):
-        data = data.narrow(dim, 0, max(sizes)) if data.shape[dim] > max(sizes) else data
+        if data.shape[dim] > max(sizes):
+            data = data.narrow(dim, 0, max(sizes))
     return tracked(data, batch._axes, list(map(Extent, columns)))
 
 

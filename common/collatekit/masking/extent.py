@@ -14,7 +14,7 @@ import torch
 from .forward_pass import current_pass, in_forward_pass
 from .memoizing import is_calling_lru_cache
 from .symbolic_sizes import SymbolicSize, is_tracing
-from .table import UnsupportedOperation
+from .table import UnsupportedOperation, withdraw
 from .torch_private import function_mode_is_on, in_backward_pass
 
 _SCALARS = {int, float, bool, str, type(None)}
@@ -26,6 +26,10 @@ class _SymbolicInt(int, torch.SymInt): ...  # type: ignore[misc]
 
 class SampleTooSmall(UnsupportedOperation):
     """A sample fails alone as well, so no way of running the batch can help."""
+
+
+class _UnhashableSize(UnsupportedOperation, TypeError):
+    """Code that catches this as a TypeError does without its cache, which is exact."""
 
 
 class SizeNode:
@@ -48,7 +52,11 @@ class SizeNode:
 
 
 class Extent:
-    """It says that it is a number, but is none, so the padded size can't slip into torch unseen."""
+    """The size of a ragged dim, or the result of arithmetic on one: a number for each sample.
+
+    `isinstance` takes it for an int or a float, but it is neither, so the padded size can't slip
+    into torch unseen. Where Python needs one number, the samples must agree.
+    """
 
     __slots__ = ("formula", "is_key", "origin", "values")
 
@@ -60,7 +68,7 @@ class Extent:
 
     @property
     def counts_batch(self) -> bool:
-        """As B * L does."""
+        """Whether the batch size is in it, as in B * L. counts.py says what that means."""
         return bool(self.formula or self.origin)
 
     def alone(self, divisors_too: bool) -> Any:
@@ -78,14 +86,15 @@ class Extent:
 
     @property
     def examples(self) -> tuple[Any, ...]:
-        """To tell the type, and for messages."""
+        """The numbers, or made-up ones while a graph is traced. For types and messages."""
         return self.values.examples if type(self.values) is SymbolicSize else self.values
 
     @property
     def uniform(self) -> bool:
-        return (
-            self.values.uniform if type(self.values) is SymbolicSize else len(set(self.values)) == 1
-        )
+        """Whether all samples have the same number."""
+        if type(self.values) is SymbolicSize:
+            return self.values.uniform
+        return len(set(self.values)) == 1
 
     def map(self, function: Callable[[Any], Any]) -> "Extent":
         return each(function, self)
@@ -93,9 +102,9 @@ class Extent:
     def single(self) -> Any:
         """The number that all samples share. Python code can't go two ways at once."""
         first = self.examples[0]
-        if not (
-            self.values.is_always(first) if type(self.values) is SymbolicSize else self.uniform
-        ):
+        is_traced = type(self.values) is SymbolicSize
+        is_shared = self.values.is_always(first) if is_traced else self.uniform
+        if not is_shared:
             raise UnsupportedOperation(
                 f"needs one number from a tensor's shape, and the samples give {self!r}"
             )
@@ -143,27 +152,31 @@ class Extent:
         return np.array(self.single())
 
     def __hash__(self) -> int:
-        if not self.uniform:
-            if not is_calling_lru_cache(inspect.currentframe().f_back):  # type: ignore[union-attr]
-                raise UnsupportedOperation(f"needs one number for a key, and gets {self!r}")
+        if self.uniform:
+            self.is_key = True
+            return hash(self.single())
+        if is_calling_lru_cache(inspect.currentframe().f_back):  # type: ignore[union-attr, arg-type]
             return hash((self.values, self.origin))
-        self.is_key = True
-        return hash(self.single())
+        refusal = _UnhashableSize(f"needs one number for a key, and gets {self!r}")
+        withdraw(refusal)
+        raise refusal
 
     def __eq__(self, other: Any) -> Any:
-        """What a cache has stored under this size is tied to this batch, and is for no other."""
         if not isinstance(other, Extent | numbers.Real):
             return NotImplemented
-        if not self.is_key:
-            return each(operator.eq, self, other)
-        if type(other) is Extent:
-            is_alike = len(other.values) == len(self.values) and other.origin == self.origin
-            return each(operator.eq, self, other) if is_alike or not other.is_key else False
-        if not (in_forward_pass() or in_backward_pass()):
+        if self.is_key and not self._may_share_cache_entry(other):
             return False
-        if function_mode_is_on() and type(other) is int and other == self.examples[0]:
-            current_pass().cached_sizes[other] = self
+        is_same_int = type(other) is int and other == self.examples[0]
+        if self.is_key and is_same_int and function_mode_is_on():
+            current_pass().cached_sizes[other] = self  # the cache may hand that int back
         return each(operator.eq, self, other)
+
+    def _may_share_cache_entry(self, other: Any) -> bool:
+        """What a cache has stored under this size is tied to its batch, and is for no other."""
+        if type(other) is not Extent:
+            return in_forward_pass() or in_backward_pass()
+        is_alike = len(other.values) == len(self.values) and other.origin == self.origin
+        return is_alike or not other.is_key
 
     def __repr__(self) -> str:
         return f"Extent{list(self.examples[:8])}{'...' * (len(self.examples) > 8)}"
@@ -182,9 +195,8 @@ def each(function: Callable[..., Any], *numbers: Any) -> Any:
     else:
         rows = (n.values if type(n) is Extent else repeat(n) for n in numbers)
         result = Extent(map(function, *rows))
-    is_count = (
-        function is operator.mul and BatchSize in map(type, numbers) and isinstance(result, int)
-    )
+    times_batch_size = function is operator.mul and BatchSize in map(type, numbers)
+    is_count = times_batch_size and isinstance(result, int)
     if is_count or any(type(n) is Extent and n.counts_batch for n in numbers):
         result.formula = function, numbers
     return result
@@ -223,7 +235,8 @@ class Shape(tuple[Any, ...]):
     __class__ = torch.Size  # type: ignore[assignment]
 
     def numel(self) -> Any:
-        return math.prod(sorted(self, key=lambda size: type(size) is not Extent))  # B stays marked
+        # An Extent goes first, since B times a plain int is a plain int, which hides the B.
+        return math.prod(sorted(self, key=lambda size: type(size) is not Extent))
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
@@ -240,6 +253,7 @@ class Shape(tuple[Any, ...]):
 
 
 def for_all(condition: Any) -> bool:
+    """Whether a comparison of sizes holds for every sample."""
     if type(condition) is not Extent:
         return bool(condition)
     values = condition.values
@@ -259,6 +273,7 @@ def require_large_enough(fits: Any, size: Any, dim: int) -> None:
 
 
 def varies(size: Any) -> bool:
+    """Whether the size differs between the samples of this batch."""
     return type(size) is Extent and not size.uniform
 
 
@@ -283,7 +298,8 @@ def find(values: Iterable[Any], kinds: Any) -> list[Any]:
     """What `substitute` would replace. Every torch call is searched, so this builds nothing."""
     found = []
     for value in values:
-        if (kind := type(value)) in _SCALARS:
+        kind = type(value)
+        if kind in _SCALARS:
             continue
         if issubclass(kind, kinds):
             found.append(value)

@@ -9,19 +9,25 @@ only evidence is the Python frame that called it.
 import dis
 import inspect
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 
 _CachedFunction = type(lru_cache(len))
 _LOOKUPS = {"get", "setdefault", "pop", "add", "set", "frozenset", "dict", "Counter"}
+_KNOWN_CALLS: set[tuple[CodeType, int]] = set()  # einops makes one in every layer
 
 
 def is_calling_lru_cache(frame: FrameType) -> bool:
     """Whether the frame is in a call, names a cached function, and names no other use of a key."""
     code = frame.f_code
+    if (code, frame.f_lasti) in _KNOWN_CALLS:
+        return True
     steps = [step for step in dis.get_instructions(code) if step.offset <= frame.f_lasti]
     if "CALL" not in steps[-1].opname or _LOOKUPS.intersection(code.co_names):
         return False
     values = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
     values += [inspect.getattr_static(x, name, None) for x in values for name in code.co_names]
     values += [x.__func__ for x in values if type(x) in (staticmethod, classmethod)]
-    return _CachedFunction in map(type, values)
+    if _CachedFunction not in map(type, values):
+        return False
+    _KNOWN_CALLS.add((code, frame.f_lasti))
+    return True

@@ -47,6 +47,8 @@ def handles(*functions: str | Func) -> Callable[[Handler], Handler]:
 
 
 def _batch_first(handler: Func, earlier: Func | None) -> Func:
+    """A rule that calls `handler` where the batch is in dim 0, and the `earlier` one elsewhere."""
+
     def adapted(func: Func, *args: Any, **kwargs: Any) -> Any:
         tensors = find((args, kwargs), Ragged)
         is_pooled = not (any(map(extents_of, tensors)) or find((args, kwargs), Extent))
@@ -110,12 +112,14 @@ def each_alone(
         The padded result with its real sizes, for the handler to return.
     """
     tracked = find((args, kwargs), (Ragged, Extent))
-    count, dims = sample_count(tracked) if tracked else len(batched[0]), list(dims)
+    count = sample_count(tracked) if tracked else len(batched[0])
+    dims = list(dims)
     rows = {id(x): with_leading_batch(x, count) for x in batched}
     args, kwargs = substitute((args, kwargs), Tensor, lambda x: rows.get(id(x), x))
 
     def joined(results: Sequence[Any]) -> Any:
-        if not isinstance(first := results[0], Tensor):
+        first = results[0]
+        if not isinstance(first, Tensor):
             return type(first)([joined(parts) for parts in zip(*results, strict=True)])
         ragged = {dim % first.dim() for dim in dims}
         rest = [axis_of(Extent([1])) if dim in ragged else () for dim in range(1, first.dim())]

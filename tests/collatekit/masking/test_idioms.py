@@ -238,6 +238,7 @@ STEPS = {
     "scatter in time": lambda m, x: torch.zeros_like(x).scatter_(1, x.argsort(1), x.sin()),
     "sums by group": lambda m, x: x[:, :2].scatter_add(1, (x > 0).long(), x),
     "maxima by group": lambda m, x: x[:, :2].scatter_reduce(1, (x > 0).long(), x - 1, "amax"),
+    "flat rows with a dim in front": lambda m, x: x.view(-1).view(1, -1).view(x.shape),
     "isin": lambda m, x: x * torch.isin(x.argmax(2), torch.tensor([0, 2]))[..., None],
     "a shape as a cache's key": lambda m, x: x + cached_positions(x.shape),
     "adaptive max pool": lambda m, x: F.adaptive_max_pool1d(x.mT, 1),

@@ -33,15 +33,20 @@ def along(
 
     The result is ragged where `like` is, which by default is as the input.
     """
-    x, dims = args[0], dims_of(args[0], dims)
-    like, extents = axes_of(x) if like is None else like, find((args, kwargs), Extent)
+    x = args[0]
+    dims = dims_of(x, dims)
+    if like is None:
+        like = axes_of(x)
+    extents = find((args, kwargs), Extent)
     if is_padded(*(axes_of(x)[dim] for dim in dims)) or any(map(varies, extents)):
         return join(call_each(func, args, kwargs), like)
     args, kwargs = substitute((args, kwargs), Extent, Extent.single)
     result = func(with_safe_padding(x), *args[1:], **kwargs)
     shape = (result if isinstance(result, Tensor) else result[0]).shape
-    for dim in (dim for dim in dims if like[dim]):  # ragged, with equal sizes in this batch
-        like = replaced(like, [dim], axis_of(size_of(like[dim]) * 0 + shape[dim]))
+    for dim in dims:
+        if like[dim]:  # it stays ragged, though the sizes in this batch are equal
+            new_size = size_of(like[dim]) * 0 + shape[dim]
+            like = replaced(like, [dim], axis_of(new_size))
     return with_axes(result, like)
 
 
@@ -99,10 +104,11 @@ def triangle(func: Func, input: Tensor, diagonal: Any = 0) -> Tensor:
 @rule("flip")
 def flip(func: Func, input: Tensor, *arguments: Any, dims: Any = None) -> Tensor:
     for dim in dims_of(input, listed(arguments or [dims])):
-        x, size = in_order(input, [dim]), shape_of(input)[dim]
-        axes = axes_of(x)
-        if varies(size):
-            input = take(x, dim, per_sample(size - 1, axes) - positions(axes, dim), axes[dim])
+        x = in_order(input, [dim])
+        axes, size = axes_of(x), shape_of(x)[dim]
+        if varies(size):  # each sample is mirrored within its own length
+            mirrored = per_sample(size - 1, axes) - positions(axes, dim)
+            input = take(x, dim, mirrored, axes[dim])
         else:
             input = with_axes(x.flip(dim), axes)
     return input
@@ -111,8 +117,10 @@ def flip(func: Func, input: Tensor, *arguments: Any, dims: Any = None) -> Tensor
 @rule(torch.stft, Tensor.stft)
 def stft(func: Func, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     *rows, time = axes_of(input)
-    like = [*rows, (), time] + [()] * (kwargs.get("return_complex") is False)
-    dims_of(input, -1)
+    like = [*rows, (), time]  # [B, frequencies, frames]
+    if kwargs.get("return_complex") is False:
+        like.append(())
+    dims_of(input, -1)  # which refuses the batch
     return join(call_each(func, (input, *args), kwargs), like)
 
 

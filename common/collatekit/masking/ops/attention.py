@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..axes import Axes, is_padded, real_mask
+from ..axes import Axes, Axis, is_padded, real_mask
 from ..broadcasting import from_right, line_up
 from ..dispatch import apply
 from ..table import Func, UnsupportedOperation, rule
@@ -39,11 +39,13 @@ def attention(
     for x in tensors:
         require_fixed_dims(x, -1)
         dims_of(x, -2)
-    tensors = [in_order(x, [-2]) for x in tensors] if is_causal else tensors
-    shared = ("key heads",) * options.get("enable_gqa", False)
-    last = [("queries", "depth"), (*shared, "keys", "depth"), (*shared, "keys", "values")]
+    if is_causal:
+        tensors = [in_order(x, [-2]) for x in tensors]
+    heads = ["key heads"] if options.get("enable_gqa") else []  # fewer than the queries have
+    last = [("queries", "depth"), (*heads, "keys", "depth"), (*heads, "keys", "values")]
     if attn_mask is not None:
-        tensors, last = [*tensors, attn_mask], [*last, ("queries", "keys")[-attn_mask.dim() :]]
+        tensors.append(attn_mask)
+        last.append(("queries", "keys")[-attn_mask.dim() :])
     labels = [from_right(x.dim(), *names) for x, names in zip(tensors, last, strict=True)]
     [query, key, value, *given], found = line_up(tensors, labels)
     scores = [found[label] for label in from_right(max(map(len, labels)), "queries", "keys")]
@@ -67,12 +69,12 @@ def _additive(mask: Tensor, like: Tensor, blocks: bool) -> Tensor:
 
 
 def _with_padding(mask: Tensor | None, scores: Axes, like: Tensor) -> Tensor:
+    """The model's own mask, if it has one, with the padded keys blocked too."""
     if mask is None:
         return real_mask(scores, [-1], like.device)
     mask = _additive(mask, like, blocks=False)
-    return for_softmax(
-        with_axes(mask[(None,) * (len(scores) - mask.dim())], scores), [len(scores) - 1]
-    )
+    mask = mask[(None,) * (len(scores) - mask.dim())]
+    return for_softmax(with_axes(mask, scores), [len(scores) - 1])
 
 
 @rule(F.multi_head_attention_forward, several=True)
@@ -92,22 +94,34 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | 
     given.update(zip(names, tensors, strict=True))
     rows, queries, keys = found["rows"], found["queries"], found["keys"]
 
-    shape = [query.shape[1], heads, len(query), len(given["key"])]
-    mask, padding = given["attn_mask"], given["key_padding_mask"]
-    if mask is padding is None and is_padded(keys):
+    if given["attn_mask"] is not None or given["key_padding_mask"] is not None:
+        mask = _one_mask(given, [rows, (), queries, keys])
+        given.update(attn_mask=mask.flatten(0, 1), key_padding_mask=None, is_causal=False)
+    elif is_padded(keys):
         given["key_padding_mask"] = ~real_mask([rows, keys], [1], query.device)
-    elif not (mask is padding is None):  # all in one mask, in which no row blocks every key
-        total = query.new_zeros(shape)
-        for part in (mask, padding if padding is None else padding[:, None, None]):
-            total = total if part is None else total + _additive(part, query, blocks=True)
-        total = for_softmax(with_axes(total, [rows, (), queries, keys]), [3])
-        given.update(attn_mask=total.flatten(0, 1), key_padding_mask=None, is_causal=False)
 
     output, weights = func(**given)
     if weights is not None:
-        axes = [rows, *[()] * (weights.dim() - 3), queries]
-        count = len(given["key"])  # add_bias_kv and add_zero_attn put keys behind the padding
-        extra = with_axes(weights[..., count:], [*axes, ()])
-        weights = with_axes(weights[..., :count], [*axes, keys])
-        weights = apply(torch.cat, [weights, extra], -1) if extra.shape[-1] else weights
+        leading = [rows, *[()] * (weights.dim() - 3), queries]
+        weights = _tracked_weights(weights, leading, keys, len(given["key"]))
     return with_axes(output, [queries, rows, ()]), weights
+
+
+def _one_mask(given: dict[str, Any], scores: Axes) -> Tensor:
+    """Both of the model's masks and the padding as one, in which no row blocks every key."""
+    query, key = given["query"], given["key"]
+    total = query.new_zeros(query.shape[1], given["num_heads"], len(query), len(key))
+    if given["attn_mask"] is not None:
+        total = total + _additive(given["attn_mask"], query, blocks=True)
+    if given["key_padding_mask"] is not None:
+        total = total + _additive(given["key_padding_mask"][:, None, None], query, blocks=True)
+    return for_softmax(with_axes(total, scores), [3])
+
+
+def _tracked_weights(weights: Tensor, leading: Axes, keys: Axis, key_count: int) -> Tensor:
+    """`add_bias_kv` and `add_zero_attn` put keys behind the padding. Those have to move up."""
+    own = with_axes(weights[..., :key_count], [*leading, keys])
+    if weights.shape[-1] == key_count:
+        return own
+    added = with_axes(weights[..., key_count:], [*leading, ()])
+    return apply(torch.cat, [own, added], -1)

@@ -1,7 +1,7 @@
 """Matrix products. A ragged dim that is summed over needs zeros in its padding."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -27,35 +27,32 @@ def contract(
         if has_batch(axis) and is_ragged(*axes):
             raise UnsupportedOperation("sums across the batch dim, which mixes the samples")
         if is_padded(axis):
-            # One zero is enough in a product. Dims count from the end, as some may have been added.
-            places = [
-                (index, names.index(label) - len(names))
-                for index, names in enumerate(labels)
-                if label in names
-            ]
-            places = [(i, dim) for i, dim in places if is_padded(axes_of(tensors[i])[dim])]
-            index, dim = min(places, key=lambda place: _cost(tensors[place[0]]))
-            tensors[index] = filled(tensors[index], 0, [dim])
+            _zero_one_operand(tensors, labels, label)
     return tensors, axes
 
 
-def _cost(x: Tensor) -> tuple[bool, int]:
-    return not has_batch(*axes_of(x)), x.numel()
+def _zero_one_operand(tensors: list[Tensor], labels: Sequence[Labels], label: Hashable) -> None:
+    """One zero is enough in a product. So only the smallest operand with that label is filled."""
+    # Dims count from the end, since `line_up` may have added some in front.
+    dims = {i: names.index(label) - len(names) for i, names in enumerate(labels) if label in names}
+    padded = [i for i, dim in dims.items() if is_padded(axes_of(tensors[i])[dim])]
+    index = min(padded, key=lambda i: (not has_batch(*axes_of(tensors[i])), tensors[i].numel()))
+    tensors[index] = filled(tensors[index], 0, [dims[index]])
 
 
 @rule(F.linear, several=True)
 def linear(func: Func, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (isinstance(weight, Ragged) or isinstance(bias, Ragged) or axes_of(input)[-1]):
-        return clear_padding(
-            func(input, weight, bias), axes_of(input)[: input.dim() - 2 + weight.dim()]
-        )
+        result = func(input, weight, bias)
+        return clear_padding(result, axes_of(input)[: result.dim()])  # a 1-D weight takes a dim off
     product = matmul(torch.matmul, input, apply(Tensor.t, weight))
     return product if bias is None else apply(torch.add, product, bias)
 
 
 @rule("matmul bmm mm mv dot __matmul__", several=True)
 def matmul(func: Func, input: Tensor, other: Tensor) -> Tensor:
-    rows, columns = ("row",) * (input.dim() > 1), ("column",) * (other.dim() > 1)
+    rows = ["row"] if input.dim() > 1 else []
+    columns = ["column"] if other.dim() > 1 else []
     labels = [from_right(input.dim(), *rows, "inner"), from_right(other.dim(), "inner", *columns)]
     output = (*range(-max(input.dim(), other.dim()), -2), *rows, *columns)
     tensors, axes = contract([input, other], labels, output)
@@ -67,7 +64,8 @@ def add_product(
     func: Func, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
     product = matmul(torch.matmul, batch1, batch2)
-    product = product if alpha == 1 else apply(torch.mul, product, alpha)
+    if alpha != 1:
+        product = apply(torch.mul, product, alpha)
     bias = apply(Tensor.to, input, product.dtype)  # as autocast would
     return apply(torch.add, product, bias, alpha=beta) if beta else product
 
@@ -91,20 +89,22 @@ def outer(func: Func, input: Tensor, vec2: Tensor) -> Tensor:
 @rule("einsum", several=True)
 def einsum(func: Func, equation: str, *operands: Any) -> Tensor:
     tensors = operands[0] if isinstance(operands[0], tuple | list) else operands
-    inputs, arrow, result = str(equation).replace(" ", "").partition("->")
+    inputs, arrow, output = str(equation).replace(" ", "").partition("->")
+    if not arrow:  # the output then has the letters that occur once
+        letters = [letter for letter in re.findall(r"\w", inputs) if inputs.count(letter) == 1]
+        output = "..." + "".join(sorted(letters))
     terms = inputs.split(",")
     spans = [x.dim() - len(term.replace("...", "")) for x, term in zip(tensors, terms, strict=True)]
-    if not arrow:
-        result = "..." + "".join(
-            sorted(c for c in re.findall(r"\w", inputs) if inputs.count(c) == 1)
-        )
-
-    def labels(term: str, span: int) -> Labels:
-        before, dots, after = term.partition("...")
-        return (*before, *(f"...{n}" for n in range(-span * bool(dots), 0)), *after)
-
-    tensors, axes = contract(tensors, list(map(labels, terms, spans)), labels(result, max(spans)))
+    labels = list(map(_labels_of, terms, spans))
+    tensors, axes = contract(tensors, labels, _labels_of(output, max(spans)))
     result = func(equation, *tensors)
-    return (
-        clear_padding(result, axes) if len(tensors) > 1 else with_axes(result, axes)
-    )  # which may be a view
+    if len(tensors) == 1:  # the result may be a view, which mustn't be written to
+        return with_axes(result, axes)
+    return clear_padding(result, axes)
+
+
+def _labels_of(term: str, span: int) -> Labels:
+    """One term of an einsum, in which "..." stands for `span` dims."""
+    before, dots, after = term.partition("...")
+    middle = [f"...{dim}" for dim in range(-span, 0)] if dots else []
+    return (*before, *middle, *after)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..axes import Axis, Part, axis_of, has_batch, width_of
+from ..axes import Axis, Part, axis_of, has_batch, padded_width, width_of
 from ..broadcasting import as_padding_mask
 from ..dispatch import apply
 from ..extent import BatchSize, Extent, find, for_all, substitute, varies
@@ -23,7 +23,7 @@ def _axis(size: Any) -> Axis:
 
 
 def _width(size: Any) -> int:
-    return math.prod(part.width for part in _axis(size)) if type(size) is Extent else size
+    return padded_width(_axis(size)) if type(size) is Extent else size
 
 
 def _with_batch(axes: list[Axis], widths: Sequence[int]) -> list[Axis]:
@@ -39,9 +39,12 @@ def _with_batch(axes: list[Axis], widths: Sequence[int]) -> list[Axis]:
 
 @rule("zeros ones empty full rand randn new_zeros new_ones new_empty new_full", several=True)
 def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
-    owner, arguments = (args[:1], args[1:]) if name_of(func).startswith("new_") else ((), args)
-    arguments = arguments or (kwargs.pop("size"),)
-    sizes, rest = listed(arguments), arguments[1:] if isinstance(arguments[0], tuple | list) else ()
+    owner: tuple[Any, ...] = ()  # the x of x.new_zeros()
+    if name_of(func).startswith("new_"):
+        owner, args = args[:1], args[1:]
+    args = args or (kwargs.pop("size"),)
+    sizes = listed(args)
+    rest = args[1:] if isinstance(args[0], tuple | list) else ()
     widths = [_width(size) for size in sizes]
     axes = _with_batch([_axis(size) for size in sizes], widths)
     numbers = find((rest, kwargs), Extent)  # as in full([B], L)
@@ -82,7 +85,9 @@ def copy_of(func: Func, data: Any, **options: Any) -> Tensor:
 @rule("arange")
 def arange(func: Func, *numbers: Any, **options: Any) -> Tensor:
     numbers = numbers or (options.pop("end"),)
-    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    if len(numbers) == 1:
+        numbers = (0, *numbers)
+    start, end, step = (*numbers, 1)[:3]
     if type(end) is not Extent or "step" in options or not for_all(step > 0):
         raise UnsupportedOperation("counts from a size, or downwards")
     start, step = substitute((start, step), Extent, Extent.single)
@@ -96,7 +101,8 @@ def expand(func: Func, input: Tensor, *arguments: Any, size: Any = None) -> Tens
     added = len(sizes) - input.dim()
     if _meets_padded_dim(input, sizes[added:]):  # as in mask[..., None].expand(x.size())
         input = as_padding_mask(input, [_axis(size) for size in sizes[added:]])
-    shape, axes = [1] * added + [*shape_of(input)], [()] * added + [*axes_of(input)]
+    shape = [1] * added + [*shape_of(input)]
+    axes = [()] * added + [*axes_of(input)]
     for dim, (old, new) in enumerate(zip(shape, sizes, strict=True)):
         if type(new) is int and new == -1:
             sizes[dim] = old
@@ -125,10 +131,15 @@ def expand_as(func: Func, input: Tensor, other: Tensor) -> Tensor:
 def _repeated(x: Tensor, counts: dict[int, Any], outer: bool) -> Tensor:
     """A new dim of `counts[dim]` beside each `dim`, which is then merged with it."""
     for dim, count in counts.items():
-        shape, new = [*shape_of(x)], dim + (not outer)
-        wide = apply(Tensor.unsqueeze, x, new)
-        wide = expand(Tensor.expand, wide, [count if d == new else -1 for d in range(wide.dim())])
-        shape[dim] = count if type(count) is BatchSize and shape[dim] == 1 else shape[dim] * count
+        shape = [*shape_of(x)]
+        new_dim = dim if outer else dim + 1
+        wide = apply(Tensor.unsqueeze, x, new_dim)
+        sizes = [count if d == new_dim else -1 for d in range(wide.dim())]
+        wide = expand(Tensor.expand, wide, sizes)
+        if type(count) is BatchSize and shape[dim] == 1:
+            shape[dim] = count  # since 1 * B is a plain int
+        else:
+            shape[dim] = shape[dim] * count
         x = reshape(Tensor.reshape, wide, shape)
     return with_axes(x.clone(memory_format=torch.contiguous_format), axes_of(x))
 

@@ -45,7 +45,7 @@ from .pointwise import pointwise
 @rule("__getitem__", several=True)
 def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
     entries = _one_per_dim(input, index)
-    if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in entries):
+    if any(map(_is_mask, entries)):
         return _by_mask(input, entries)
     if entries and is_row_of_new_tensor(input, entries[0]):
         if find(entries, (Ragged, Extent)):
@@ -64,10 +64,17 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
     for entry in entries:
         if entry is None:
             result = apply(Tensor.unsqueeze, result, dim)
+        elif _is_number(entry):
+            result = _select(result, dim, entry)
+            continue  # that dim is gone
         elif not _is_whole(entry):
-            result = (_slice if isinstance(entry, slice) else _select)(result, dim, entry)
-        dim += not _is_number(entry)
+            result = _slice(result, dim, entry)
+        dim += 1
     return with_axes(input[...], axes_of(input)) if result is input else result
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype == torch.bool
 
 
 def _is_whole(entry: Any) -> bool:
@@ -75,11 +82,12 @@ def _is_whole(entry: Any) -> bool:
 
 
 def _one_per_dim(x: Tensor, index: Any) -> list[Any]:
+    """The entries of an index, with tensors for lists, and with `...` written out."""
     entries = list(index) if isinstance(index, tuple) else [index]
     if bool in map(type, entries):
         raise UnsupportedOperation("indexes with True or False")
     entries = [torch.as_tensor(e) if isinstance(e, list | np.ndarray) else e for e in entries]
-    masks = [e for e in entries if isinstance(e, Tensor) and e.dtype == torch.bool]
+    masks = list(filter(_is_mask, entries))
     used = sum(e is not None and e is not ... for e in entries) + sum(m.dim() - 1 for m in masks)
     at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
     entries[at : at + 1] = [slice(None)] * (x.dim() - used)
@@ -96,7 +104,8 @@ def _slice(x: Tensor, dim: int, entry: slice) -> Tensor:
         return with_axes(x[(*before, entry)], axes_of(x))
     start = each(lambda n, *bounds: range(n)[slice(*bounds)].start, *numbers)
     sizes = each(lambda n, *bounds: len(range(n)[slice(*bounds)]), *numbers)
-    step, axis = 1 if entry.step is None else operator.index(entry.step), axis_of(sizes)
+    step = 1 if entry.step is None else operator.index(entry.step)
+    axis = axis_of(sizes)
     axes = replaced(axes_of(x), [dim], axis)
     if not start.uniform:
         places = per_sample(start, axes) + positions(axes, dim) * step
@@ -121,22 +130,27 @@ def _select(x: Tensor, dim: int, index: Any) -> Tensor:
         require_large_enough(fits, size, dim)
         index = index % size
         if not index.uniform:
-            x, index = as_view_of(x, take(x, dim, per_sample(index, axes_of(x)), ())), 0
+            picked = take(x, dim, per_sample(index, axes_of(x)), ())
+            x, index = as_view_of(x, picked), 0
     return with_axes(x.select(dim, int(index)), axes_of(x)[:dim] + axes_of(x)[dim + 1 :])
 
 
 def _by_positions(x: Tensor, entries: list[Any]) -> Tensor:
     """Tensors of positions. Their dims replace those they index, or go in front if apart."""
     rest = [slice(None) if isinstance(entry, Tensor) else entry for entry in entries]
-    x = x if all(map(_is_whole, rest)) else apply(Tensor.__getitem__, x, tuple(rest))
+    if not all(map(_is_whole, rest)):
+        x = apply(Tensor.__getitem__, x, tuple(rest))
     entries = [e if isinstance(e, Tensor) else slice(None) for e in entries if not _is_number(e)]
-    dims, axes = [d for d, entry in enumerate(entries) if isinstance(entry, Tensor)], axes_of(x)
+    axes = axes_of(x)
+    dims = [d for d, entry in enumerate(entries) if isinstance(entry, Tensor)]
     is_direct = not (is_padded(*(axes[d] for d in dims)) or find([x, entries], PerSample))
-    if (dim := batch_dim(axes)) in dims:  # as in x[arange(B), last]. Alone, that row is 0
+    dim = batch_dim(axes)
+    if dim in dims:  # as in x[arange(B), last]
         rows = entries[dim]
         if len(axes[dim]) > 1 or rows.flatten().tolist() != list(range(x.shape[dim])):
             raise UnsupportedOperation("picks from the batch dim")
-        entries[dim] = with_batch(rows * is_direct, rows.shape.index(x.shape[dim]), axes[dim])
+        own_rows = rows if is_direct else torch.zeros_like(rows)  # a sample alone is in row 0
+        entries[dim] = with_batch(own_rows, rows.shape.index(x.shape[dim]), axes[dim])
     indexes, middle = broadcast([entries[d] for d in dims])
     kept = [axis for d, axis in enumerate(axes) if d not in dims]
     if has_batch(*kept) and has_batch(*middle):
@@ -155,6 +169,7 @@ def _is_number(entry: Any) -> bool:
 
 
 def _real_only(x: Tensor, entries: list[Any]) -> tuple[Tensor, Tensor]:
+    """`x`, and the mask in `entries` with False in its padding."""
     mask, *rest = entries
     if not isinstance(mask, Tensor) or not all(map(_is_whole, rest)):
         raise UnsupportedOperation("indexes with a mask that doesn't begin at dim 0")
@@ -180,7 +195,7 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
     entries = _one_per_dim(input, index)
     if isinstance(input, PerSample):
         raise UnsupportedOperation("writes the batch to a tensor with no batch dim")
-    if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in entries):
+    if any(map(_is_mask, entries)):
         x, mask = _real_only(input, entries)
         if x is not input or any(is_ragged(*axes_of(v)) for v in find([value], Tensor)):
             raise UnsupportedOperation("writes a padded tensor through a mask")
@@ -200,7 +215,8 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
         raise UnsupportedOperation("writes to positions that aren't one block in every sample")
 
     def written(sample: Tensor, index: Any, value: Tensor) -> Tensor:
-        func(sample := sample.clone(), index, value)
+        sample = sample.clone()
+        func(sample, index, value)
         return sample
 
     part = pointwise(write, with_axes(part.detach().clone(), axes_of(part)), value)

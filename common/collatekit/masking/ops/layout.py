@@ -45,9 +45,10 @@ def unsqueeze(func: Func, input: Tensor, dim: int) -> Tensor:
 @rule("squeeze squeeze_")
 def squeeze(func: Func, input: Tensor, dim: Any = None) -> Tensor:
     axes, shape = axes_of(input), shape_of(input)
-    if dim is None and is_ragged(*axes):
-        dim = [d for d, axis in enumerate(axes) if not has_batch(axis)]
-    gone = [d for d in dims_of(input, range(len(axes)) if dim is None else dim) if shape[d] == 1]
+    if dim is None:
+        keeps_batch = is_ragged(*axes)  # without it, the padding couldn't be followed
+        dim = [d for d, axis in enumerate(axes) if not (keeps_batch and has_batch(axis))]
+    gone = [d for d in dims_of(input, dim) if shape[d] == 1]
     return with_axes(func(input, gone), [axis for d, axis in enumerate(axes) if d not in gone])
 
 
@@ -59,7 +60,10 @@ def complex_pairs(func: Func, input: Tensor) -> Tensor:
 
 @rule("flatten ravel")
 def flatten(func: Func, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    shape, start, end = shape_of(input), start_dim % input.dim(), end_dim % input.dim() + 1
+    if input.dim() == 0:
+        raise UnsupportedOperation("has no dims to merge")
+    shape = shape_of(input)
+    start, end = start_dim % input.dim(), end_dim % input.dim() + 1
     return reshape(Tensor.reshape, input, [*shape[:start], shape[start:end].numel(), *shape[end:]])
 
 
@@ -84,10 +88,8 @@ def reshape(func: Func, input: Tensor, *arguments: Any, shape: Any = None) -> Te
     if is_direct:
         return with_axes(input.reshape(widths), axes)
     # A ragged dim is split, so each sample's rows begin somewhere else.
-    rows = [
-        row.reshape(
-            [own_size(axis, i) if axis else n for axis, n in zip(axes, widths, strict=True)]
-        )
-        for i, row in enumerate(split_samples(input, sample_count([input])))
-    ]
+    rows = []
+    for sample, row in enumerate(split_samples(input, sample_count([input]))):
+        own = [own_size(a, sample) if a else n for a, n in zip(axes, widths, strict=True)]
+        rows.append(row.reshape(own))
     return as_view_of(input, join(rows, axes))

@@ -30,6 +30,7 @@ def _reduction(options: dict[str, Any]) -> str:
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    """A loss for each position, reduced as the model asked, over the real ones."""
     if reduction == "batchmean":
         rows = real_mask(axes_of(losses), [0]).expand(len(losses), *[-1] * (losses.dim() - 1))
         if rows.numel() != len(losses):
@@ -41,7 +42,8 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 @rule(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, several=True)
 @rule(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.poisson_nll_loss)
 def by_position(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    reduction, names = _reduction(options), [k for k in options if isinstance(options[k], Tensor)]
+    reduction = _reduction(options)
+    names = [name for name, value in options.items() if isinstance(value, Tensor)]  # of weights
     if names and "binary" not in func.__name__:
         raise UnsupportedOperation("is given weights")
     tensors, axes = broadcast([input, target, *(options[name] for name in names)])
@@ -57,7 +59,8 @@ def by_class(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tenso
     labels = (rows[0], "classes", *rows[1:])
     if input.dim() < 2:
         raise UnsupportedOperation("needs a batch dim")
-    if type(ignored := options["ignore_index"]) is Extent:  # an answer past the end of its text
+    ignored = options["ignore_index"]
+    if type(ignored) is Extent:  # an answer past the end of its text
         target = apply(torch.where, apply(torch.eq, target, ignored), -100, target)
         options["ignore_index"] = -100
     [input, target], found = line_up([input, target], [labels, labels if is_soft else rows])
@@ -69,9 +72,8 @@ def by_class(func: Func, input: Tensor, target: Tensor, **options: Any) -> Tenso
             require_fixed_dims(input, 1)
         input = for_softmax(input, [1])
     if is_soft:
-        return _reduced(
-            with_axes(func(input, target, reduction="none", **options), axes), reduction
-        )
+        losses = func(input, target, reduction="none", **options)
+        return _reduced(with_axes(losses, axes), reduction)
     target = filled(with_axes(target.view_as(target), axes), options["ignore_index"])
     if is_padded(found["classes"]):
         is_ignored = target == options["ignore_index"]

@@ -103,8 +103,11 @@ def group_norm(
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     channel = [-1] + [1] * (x.dim() - 2)
-    x = x if weight is None else x * weight.view(channel)
-    return x if bias is None else x + bias.view(channel)
+    if weight is not None:
+        x = x * weight.view(channel)
+    if bias is not None:
+        x = x + bias.view(channel)
+    return x
 
 
 @rule(F.instance_norm)
@@ -133,9 +136,8 @@ def layer_norm(
     dims = range(-len(normalized_shape), 0)
     if any(axes_of(input)[dim] for dim in dims):
         return along(func, dims, (input, normalized_shape, *args), kwargs)
-    return with_axes(
-        func(input, [int(n) for n in normalized_shape], *args, **kwargs), axes_of(input)
-    )
+    result = func(input, [int(size) for size in normalized_shape], *args, **kwargs)
+    return with_axes(result, axes_of(input))
 
 
 @rule("prelu")

@@ -25,6 +25,7 @@ from ..views import notes_on
 
 
 def _forms(names: str) -> set[Func]:
+    """Each operation as a function, a method, in place, and as an operator."""
     patterns = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
     return set(named(*(pattern.format(name) for name in names.split() for pattern in patterns)))
 
@@ -61,49 +62,63 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
         return with_axes(func(*args, **kwargs), axes_of(values[0]))
     if func is torch.where and len(values) == 1:
         raise UnsupportedOperation("would list positions in the padding")
+
     given = [value for value in values if isinstance(value, Tensor)]
     tensors, axes = broadcast(given)
     in_place = is_in_place(func, kwargs)
     if tensors is not given:
-        values = [tensors.pop(0) if isinstance(value, Tensor) else value for value in values]  # type: ignore[attr-defined]
+        lined_up = iter(tensors)
+        values = [next(lined_up) if isinstance(value, Tensor) else value for value in values]
         if in_place and values[0] is not given[0]:
             raise UnsupportedOperation("writes each sample's own values to one tensor")
-
     has_sizes = Extent in map(type, values) and len(given) == 1
     values = [_as_tensor(v, func, given[0], axes) if type(v) is Extent else v for v in values]
 
-    def call(*values: Any) -> Any:
-        result = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    def call(values: list[Any]) -> Any:
+        by_name = dict(zip(kwargs, values[len(args) :], strict=True))
+        result = func(*values[: len(args)], **by_name)
         # A size counts in float32 at least, but as a Python number it wouldn't widen the result.
-        is_widened = has_sizes and result.is_floating_point() and given[0].is_floating_point()
-        return result.to(given[0].dtype) if is_widened else result
+        if has_sizes and result.is_floating_point() and given[0].is_floating_point():
+            return result.to(given[0].dtype)
+        return result
 
     if not is_padded(*axes):
-        result = call(*values)
+        result = call(values)
         return result if in_place and type(result) is not Ragged else with_axes(result, axes)
 
-    target = values[0]
     may_grow = func not in FINITE_ON_PADDING and has_batch(*axes)
-    is_careful = in_place and (
-        notes_on(target).is_cut
-        or (may_grow and (func in NEEDS_SAFE_INPUT or not can_clear_in_place(target)))
-    )
-    if is_careful:
+    if in_place and _must_spare_the_padding(func, values[0], may_grow):
+        target = values[0]
         values[0] = with_axes(target.clone(), axes_of(target))
-    if func in NEEDS_SAFE_INPUT or func in DIVISIONS:
-        dividend = None if func in NEEDS_SAFE_INPUT else int(name_of(func).startswith("__r"))
-        values = [
-            with_safe_padding(value) if type(value) is Ragged and index != dividend else value
-            for index, value in enumerate(values)
-        ]
-    result = call(*values)
-    if is_careful:
+        result = call(_with_safe_inputs(func, values))
         target.copy_(result.where(real_mask(axes, device=target.device), target))
         return target
-    is_bounded = (
-        func in NEEDS_SAFE_INPUT and len(values) == 1
-    )  # and the backward pass of sqrt divides by it
-    return clear_padding(result, axes) if may_grow and not is_bounded else with_axes(result, axes)
+
+    result = call(_with_safe_inputs(func, values))
+    # A function of safe values alone is safe too. The backward pass of sqrt divides by its result.
+    is_safe = func in NEEDS_SAFE_INPUT and len(values) == 1
+    return clear_padding(result, axes) if may_grow and not is_safe else with_axes(result, axes)
+
+
+def _must_spare_the_padding(func: Func, target: Tensor, may_grow: bool) -> bool:
+    """Whether an in-place operation has to be computed aside, and copied to the real positions."""
+    if notes_on(target).is_cut:  # its padding holds real values of the tensor that it was cut from
+        return True
+    return may_grow and (func in NEEDS_SAFE_INPUT or not can_clear_in_place(target))
+
+
+def _with_safe_inputs(func: Func, values: list[Any]) -> list[Any]:
+    """The arguments, with safe padding wherever `func` could make NaN of it."""
+    if func in NEEDS_SAFE_INPUT:
+        dividend = None
+    elif func in DIVISIONS:
+        dividend = 1 if name_of(func).startswith("__r") else 0
+    else:
+        return values
+    return [
+        with_safe_padding(value) if type(value) is Ragged and index != dividend else value
+        for index, value in enumerate(values)
+    ]
 
 
 def _as_tensor(number: Extent, func: Func, other: Tensor, axes: Axes) -> Any:

@@ -41,19 +41,25 @@ def pad(
         axes = list(axes_of(x))
         for dim in dims:
             axes[dim] = axis_of(shape_of(x)[dim] + sum(amounts[dim]))
+        # What is added behind a short sample lies in the batch's own padding.
         x = filled(x, value, [dim for dim in dims if amounts[dim][1]])
         x = with_axes(func(x, pad, mode, value), axes)
     elif mode == "constant" and _can_shift(x, dims, amounts):
         for dim in dims:
-            size, (before, after) = shape_of(x)[dim], amounts[dim]
-            axis, steps = _steps(x, dim, size + before + after)
-            places = steps - per_sample(before, axes_of(x))
-            inside = send((places >= 0) & (places < per_sample(size, axes_of(x))), x.device)
-            x = take(x, dim, places, axis)
-            x = with_axes(x.masked_fill(~inside, value), axes_of(x))
+            x = _shifted(x, dim, *amounts[dim], value=value)
     else:
         return along(func, dims, (input, pad, mode, value or None), {})
     return x if abs(value) <= 1e4 else with_safe_padding(x, 0)
+
+
+def _shifted(x: Tensor, dim: int, before: Any, after: Any, *, value: float) -> Tensor:
+    """Constant padding in one dim, by amounts that are negative or differ between the samples."""
+    size = shape_of(x)[dim]
+    axis, steps = _steps(x, dim, size + before + after)
+    places = steps - per_sample(before, axes_of(x))
+    is_inside = (places >= 0) & (places < per_sample(size, axes_of(x)))
+    moved = take(x, dim, places, axis)
+    return with_axes(moved.masked_fill(~send(is_inside, x.device), value), axes_of(moved))
 
 
 def _can_shift(x: Tensor, dims: list[int], amounts: dict[int, Any]) -> bool:
@@ -108,6 +114,7 @@ def _scaled(size: int, factor: float) -> int:
 
 
 def _can_gather(x: Tensor, after: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Whether `_nearest` or `_linear` gives exactly what torch does."""
     before, mode = shape_of(x)[2:], options["mode"]
     if options["antialias"] or not (x.is_floating_point() and has_batch(*axes_of(x)[:2])):
         return False
@@ -126,24 +133,30 @@ def _rounds_right(n: int, m: int) -> bool:
 
 
 def _nearest(x: Tensor, dim: int, n: Any, m: Any) -> Tensor:
+    """Resize `dim` from each sample's size `n` to its size `m`."""
     axis, steps = _steps(x, dim, m)
     return take(x, dim, steps * per_sample(n, axes_of(x)) // per_sample(m, axes_of(x)), axis)
 
 
 def _linear(x: Tensor, dim: int, n: Any, m: Any, corners: bool) -> Tensor:
+    """The same, with a blend of the two positions on either side."""
     axis, steps = _steps(x, dim, m)
-    scale = per_sample((n - 1) / each(max, m - 1, 1) if corners else n / m, axes_of(x))
     steps = steps.to(widest_float())
-    places = scale * steps if corners else scale * (steps + 0.5) - 0.5
+    if corners:
+        places = per_sample((n - 1) / each(max, m - 1, 1), axes_of(x)) * steps
+    else:
+        places = per_sample(n / m, axes_of(x)) * (steps + 0.5) - 0.5
     last = per_sample(n - 1, axes_of(x))
     places = places.clamp(min=0).clamp(max=last)
-    low, high = (take(x, dim, p.long(), axis) for p in (places, (places + 1).clamp(max=last)))
+    low = take(x, dim, places.long(), axis)
+    high = take(x, dim, (places + 1).clamp(max=last).long(), axis)
     wide = torch.promote_types(x.dtype, torch.float32)
     share = send(places.frac(), x.device, wide)
     return with_axes(low.to(wide).lerp(high.to(wide), share), axes_of(low))
 
 
 def _with_batch(x: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """A table with a row for each sample has to know that before it gets their own `sizes`."""
     extents = find(sizes, Extent)
     return with_leading_batch(x, len(extents[0].values)) if extents else x
 
@@ -151,5 +164,6 @@ def _with_batch(x: Tensor, sizes: Sequence[Any]) -> Tensor:
 def _each_alone(func: Func, x: Tensor, dims: Any, sizes: Any, args: Any, kwargs: Any) -> Tensor:
     like = list(axes_of(x))
     for dim, n in zip(dims, sizes, strict=False):
-        like[dim] = like[dim] if n is None else axis_of(n) if type(n) is Extent else ()
+        if n is not None:
+            like[dim] = axis_of(n) if type(n) is Extent else ()
     return along(func, dims, (x, *args), kwargs, like)

@@ -37,9 +37,10 @@ def convolution(
         axes = _slide(x, _output_size, dims, weight.shape[2:], stride, pads, dilation, False)
         reaches_out = _any(pads)
     # Without padding of its own, a window that starts on a real output ends on a real pixel.
-    x = zeroed(x) if reaches_out else x
-    result = func(x, weight, bias, *_as_numbers(stride, padding, dilation, groups))
-    return (with_axes if reaches_out else clear_padding)(result, replaced(axes, [1]))
+    settings = _as_numbers(stride, padding, dilation, groups)
+    if reaches_out:
+        return with_axes(func(zeroed(x), weight, bias, *settings), replaced(axes, [1]))
+    return clear_padding(func(x, weight, bias, *settings), replaced(axes, [1]))
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -126,16 +127,21 @@ def average_pool(
         return with_axes(pooled, axes)
 
     # A window at an image's edge counts fewer positions alone than it does in the batch.
-    for dim in (dim for dim in dims if is_padded(axes_of(input)[dim])):
-        kernel, step, pad = (_per_dim(setting, len(dims))[dim - dims[0]] for setting in settings)
+    for index, dim in enumerate(dims):
+        if not is_padded(axes_of(input)[dim]):
+            continue
+        kernel, step, pad = (_per_dim(setting, len(dims))[index] for setting in settings)
         start = positions(axes, dim) * step - pad
-        first = start if count_include_pad else start.clamp(min=0)
-        padded, real = (
-            ((start + kernel).clamp(max=size + pad * count_include_pad) - first).clamp(min=1)
-            for size in (x.shape[dim], per_sample(shape_of(input)[dim], axes))
-        )
+        margin = pad if count_include_pad else 0
+        padded = _window_sizes(start, kernel, margin, x.shape[dim])
+        real = _window_sizes(start, kernel, margin, per_sample(shape_of(input)[dim], axes))
         pooled = pooled * send(padded.to(widest_float()) / real, x.device, pooled.dtype)
     return with_axes(pooled, axes)
+
+
+def _window_sizes(start: Tensor, kernel: int, margin: int, size: Any) -> Tensor:
+    """How many positions each window counts, if it may reach `margin` beyond a dim of `size`."""
+    return ((start + kernel).clamp(max=size + margin) - start.clamp(min=-margin)).clamp(min=1)
 
 
 @rule(Tensor.unfold)
@@ -147,12 +153,19 @@ def unfold(func: Func, input: Tensor, dimension: int, size: int, step: int) -> T
 
 
 def _output_size(size: int, kernel: int, step: int, pad: int, gap: int, ceil_mode: bool) -> int:
-    count = (size + 2 * pad - gap * (kernel - 1) - 1 + (step - 1) * ceil_mode) // step + 1
-    return count - (ceil_mode and (count - 1) * step >= size + pad)  # no window starts in padding
+    """Torch's formula for the number of windows. `gap` is the dilation."""
+    room = size + 2 * pad - gap * (kernel - 1) - 1
+    if not ceil_mode:
+        return room // step + 1
+    count = (room + step - 1) // step + 1
+    starts_in_padding = (count - 1) * step >= size + pad
+    return count - 1 if starts_in_padding else count
 
 
 def _spatial(func: Func, x: Tensor) -> tuple[Tensor, list[int]]:
-    dims = dims_of(x, range(-int(name_of(func)[-2]), 0))  # the 2 in conv2d
+    """`x`, and the dims that the window slides along."""
+    count = int(name_of(func)[-2])  # the 2 in conv2d
+    dims = dims_of(x, range(-count, 0))
     return in_order(x, dims), dims
 
 
@@ -180,7 +193,8 @@ def _slid(before: Axes, dims: Any, output_size: Callable[..., int], settings: An
     for index, dim in enumerate(dims):
         if not before[dim]:
             continue
-        own, size = [int(_per_dim(s, len(dims))[index]) for s in settings], before[dim][0].size
+        own = [int(_per_dim(setting, len(dims))[index]) for setting in settings]
+        size = before[dim][0].size
         after = each(output_size, size, *own)
         require_large_enough(after > 0, size, dim)
         axes[dim] = axis_of(after)
