@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from collatekit import Pad, Padded, UnsupportedOperation, masked
 
@@ -120,6 +121,20 @@ def test_a_model_that_uses_its_mask_and_its_lengths_gets_them():
         x=batch.data, mask=batch.mask, lengths=batch.lengths
     )
     torch.testing.assert_close(output, batch.mean())
+
+
+def test_a_model_that_packs_by_its_lengths_keeps_its_time_major_output():
+    def forward(m, x, lengths):
+        hidden = m.conv(x).permute(2, 0, 1)  # [T, B, C]
+        packed, _ = m.rnn(pack_padded_sequence(hidden, lengths, enforce_sorted=False))
+        return pad_packed_sequence(packed)[0]
+
+    model = Model(forward, conv=nn.Conv1d(4, 4, 3, padding=1), rnn=nn.GRU(4, 3, bidirectional=True))
+    samples = [x.T for x in sequences()]
+    batch = padded(samples, 1.0, dims=-1)
+    output = masked(model, masks={"x": "lengths"})(x=batch.data, lengths=batch.lengths)
+    together = Padded.from_lengths(output.transpose(0, 1), batch.lengths).unbind()
+    assert_same(model, together, [model(x[None], [x.shape[1]])[:, 0] for x in samples])
 
 
 def test_each_dict_has_its_own_mask():
