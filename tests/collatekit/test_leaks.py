@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
+from collatekit import Pad, masked
 from collatekit.leaks import Cause, Recorder, describe, find_leaks
 from collatekit.leaks.precision import wake
 
@@ -397,3 +398,13 @@ def test_padded_targets_behind_a_max_are_blamed_on_the_loss():
 
     leaks = leaks_of(Model(with_context), lambda logits, ids: F.cross_entropy(logits.mT, ids % 3))
     assert [leak.call.name for leak in leaks] == ["max", "cross_entropy"]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_masked_model_is_widened_to_float64_and_back(by_name):
+    batch = Pad(dims=1)([torch.rand(3, 5), torch.rand(3, 8)])
+    model = masked(nn.Sequential(nn.Conv1d(3, 4, 3), nn.AdaptiveAvgPool1d(1)))
+    with Recorder().recording():
+        output = model(input=batch) if by_name else model(batch)
+    assert output.dtype == torch.float64
+    assert model(batch).dtype == torch.float32
