@@ -108,7 +108,7 @@ def test_a_command_that_is_no_python_script_is_refused_with_the_fix(command, cau
 
 def test_a_script_sees_its_own_writes_and_the_disk_stays_as_it_was(project, tmp_path):
     script = """
-        import glob, logging, os, pickle, shutil, sys, tarfile, tempfile, warnings
+        import glob, io, logging, os, pickle, shutil, sys, tarfile, tempfile, warnings
         from pathlib import Path
         import numpy as np, torch
 
@@ -138,7 +138,15 @@ def test_a_script_sees_its_own_writes_and_the_disk_stays_as_it_was(project, tmp_
             assert is_net(torch.jit.load(f"{folder}/traced.pt"))
             np.save(f"{folder}/features.npy", [1, 2])
             assert np.load(f"{folder}/features.npy", mmap_mode="r").tolist() == [1, 2]
+            np.savetxt(f"{folder}/scores.csv", [3, 4])
+            assert np.loadtxt(fname=f"{folder}/scores.csv").tolist() == [3, 4]
+            np.arange(2).tofile(f"{folder}/raw")
+            assert np.fromfile(f"{folder}/raw", int).tolist() == [0, 1]
         os.rename("new", "renamed")
+        try:
+            io.FileIO("log", "w")
+        except PermissionError as error:
+            assert "couldn't undo this write to log" in str(error)
 
         logging.basicConfig(filename="log", format="%(message)s")
         logging.error("second")
@@ -168,6 +176,7 @@ def test_a_script_sees_its_own_writes_and_the_disk_stays_as_it_was(project, tmp_
         os._exit(0)
     """
     old = ["path.pt", "file.pt", "pickle", "replaced.pt", "traced.pt", "features.npy"]
+    old += ["scores.csv", "raw"]
     old = [f"old/{name}" for name in old] + ["best", "runs/1/model", "logs.tar", "linked"]
     old += ["tokens"]
     write(project, {"train.py": script, "log": "first\n", **dict.fromkeys(old, "precious")})

@@ -61,6 +61,10 @@ def protect_files(folder: Path) -> None:
         torch.export.save: disk.saver(torch.export.save, 1),
         torch.jit.save: disk.saver(torch.jit.save, 1),
         torch.jit.load: disk.loader(torch.jit.load),
+        # These keep the real open() in a table of their own.
+        np.savetxt: disk.saver(np.savetxt, 0),
+        np.loadtxt: disk.loader(np.loadtxt),
+        np.genfromtxt: disk.loader(np.genfromtxt),
     }
     savers: list[Any] = [torch.jit.ScriptModule, torch.jit.RecursiveScriptModule]
     if importlib.util.find_spec("safetensors"):
@@ -73,6 +77,7 @@ def protect_files(folder: Path) -> None:
         cls.save = disk.saver(cls.save, 1)
     _replace_everywhere(patches)
     _map_old_files_privately(disk)
+    _refuse_other_writes(disk)
     atexit.register(disk.finish)
 
 
@@ -311,6 +316,25 @@ def _map_old_files_privately(disk: Disk) -> None:
     np.memmap.__new__ = staticmethod(memmap)  # type: ignore[assignment,method-assign]
 
 
+def _refuse_other_writes(disk: Disk) -> None:
+    """Python reports every open, also one that gets around the patches, as io.FileIO does."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open":
+            return
+        path, _, flags = arguments
+        if isinstance(path, int) or not flags & (os.O_WRONLY | os.O_RDWR):
+            return
+        is_ours = sys._getframe(1).f_globals.get("__package__") == __package__
+        if not is_ours and disk.is_old(path, follow=True):
+            raise PermissionError(
+                f"the doctor couldn't undo this write to {os.fsdecode(path)}. Fix: write it with "
+                "open(), or skip the line for this check."
+            )
+
+    sys.addaudithook(audit)
+
+
 def _download_caches() -> list[Path]:
     """Where Hugging Face and torch.hub keep their downloads, which are worth keeping."""
     home = os.getenv("HF_HOME") or os.getenv("XDG_CACHE_HOME", "~/.cache") + "/huggingface"
@@ -325,7 +349,7 @@ def _with_path(function: Callable[..., Any], position: int, redirect: Callable[.
     @wraps(function, updated=())
     def redirected(*arguments: Any, **keywords: Any) -> Any:
         values: dict[Any, Any] = {**dict(enumerate(arguments)), **keywords}
-        key = next((k for k in (position, "f", "filename", "path") if k in values), None)
+        key = next((k for k in (position, "f", "fname", "filename", "path") if k in values), None)
         if not isinstance(values.get(key), str | os.PathLike):
             return function(*arguments, **keywords)  # an open file
         with redirect(values[key]) as values[key]:
