@@ -21,6 +21,7 @@ from .plain_sizes import has_padding
 from .running import Runner
 from .table import Call, Func, UnsupportedOperation
 from .tensor import Ragged
+from .unmasked_methods import masked_call_first, note_masked_call
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Caller:
     learned: dict[Any, Any]
 
     def forward(self, call: Call) -> Any:
+        note_masked_call()
         plain = PlainBatch(self.model.forward, call, self.masks) if self.masks else None
         if plain:
             call = plain.for_the_function()
@@ -69,18 +71,26 @@ class Caller:
         if name in transformers_models.COUNTING_METHODS or _is_part_of_a_masked_model(call):
             return method(*call[0], **call[1])
         if transformers_models.is_generate(self.model, name):
+            note_masked_call()
             return self._generate(method, call)
         plain = PlainBatch(method, call, self.masks) if self.masks else None
         if plain and plain.is_named and plain.has_a_mask:
+            note_masked_call()
             return self._run_plain(method, plain)
         if _batches_in(call):
+            note_masked_call()
             return self._run_padded(method, call)
 
         has_tensors = any(isinstance(x, Tensor) for x in leaves(call))
-        if self.masks and has_tensors and method.__self__ is self.model:
+        if plain is None or not has_tensors:
+            return method(*call[0], **call[1])
+        if method.__self__ is self.model:
             # It may take a batch apart and call self(...), as a training_step does.
             method = MethodType(method.__func__, wrapper)
-        return method(*call[0], **call[1])
+        if not plain.may_be_padded:
+            return method(*call[0], **call[1])
+        with masked_call_first(self.model, plain.method_is_not_covered(name)):
+            return method(*call[0], **call[1])
 
     def _generate(self, generate: Func, call: Call) -> Any:
         if not self.masks and not _batches_in(call):

@@ -95,6 +95,13 @@ class PlainBatch:
         given = [name for name, value in self._values.items() if value is not None]
         return not names or any(_ends_with(name, mask) for name in given for mask in names)
 
+    @property
+    def may_be_padded(self) -> bool:
+        """Whether the call has a tensor of several rows, other than those named with None."""
+        unpadded = [name for name, key in self._entries.items() if self.masks[key] is None]
+        tensors = {name: x for name, x in self._values.items() if isinstance(x, Tensor)}
+        return any(x.dim() > 1 and len(x) > 1 for n, x in tensors.items() if n not in unpadded)
+
     def with_padded(self, not_padded: set[tuple[Name, int]]) -> Call:
         """The call, with a `Padded` for each named tensor and for its mask.
 
@@ -249,6 +256,14 @@ class PlainBatch:
             f"the call has no input that is named in {written(self.masks)}. It has "
             f"{self._tensor_names()}.\n"
             "Fix: name the padded one. For a batch with no padding, call the model itself."
+        )
+
+    def method_is_not_covered(self, method: str) -> UnsupportedOperation:
+        return UnsupportedOperation(
+            f"{method}() would run the model's layers unmasked. It has {self._tensor_names()}, "
+            f"and no argument of {written(self.masks)} with its mask.\n"
+            "Fix: pass the mask, or add an entry with this method's names. Name a tensor that has "
+            "no padding with None, or call the method on the model itself."
         )
 
 

@@ -118,6 +118,15 @@ def test_a_method_that_is_given_a_plain_batch_runs_masked():
     assert_same(model, list(wrapped.step((batch.data, batch.mask))), each_alone(model, samples))
 
 
+def test_a_method_is_refused_where_it_would_run_a_plain_batch_unmasked():
+    model, batch = Pooler(), Pad()(sequences())
+    for masks, arguments in [({"x": "mask"}, [batch.data]), ({"y": "z"}, [batch.data, batch.mask])]:
+        with pytest.raises(UnsupportedOperation, match=r"encode\(\) would run .* unmasked"):
+            masked(model, masks=masks).encode(*arguments)
+    wrapped = masked(model, masks={"x": None, "y": "z"})
+    assert torch.equal(wrapped.encode(batch.data), model.encode(batch.data))
+
+
 def test_any_other_call_of_a_method_is_the_models_own():
     model, x = Pooler(), torch.randn(2, 3, 4).double()
     wrapped = masked(model)
