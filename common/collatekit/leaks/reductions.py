@@ -49,10 +49,10 @@ class Twins:
 
     def picks_other_values(self) -> bool:
         """Whether its indices, as from a topk, point to other values than without padding."""
-        batched, *own = (call.facts.get("picked") for call in (self.mixed, *self.own))
-        if batched is None or any(picked is None for picked in own):
+        if any(call.facts.get("picked") is None for call in (self.mixed, *self.own)):
             return False
-        return bool((gaps(np.concatenate(own), batched) > self.tolerance).any())
+        own = np.concatenate([call.facts["picked"] for call in self.own])
+        return bool((gaps(own, self.mixed.facts["picked"]) > self.tolerance).any())
 
     def are_alike(self) -> bool:
         """Whether every sample gets the same small result, which has no room for padding."""
