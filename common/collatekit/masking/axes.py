@@ -35,7 +35,9 @@ class Part(NamedTuple):
     def size(self) -> Any:
         """What the model is told."""
         if self.is_batch:
-            return BatchSize(self.width)
+            size = BatchSize(self.width)
+            size.order = self.order
+            return size
         return Extent(self.sizes) if self.sizes else self.width
 
     def own(self, sample: int) -> int:
@@ -54,7 +56,7 @@ def axis_of(size: Any) -> Axis:
     if type(size) is Extent:
         return (Part(width_of(size), size.values, is_padded=not size.uniform),)
     if type(size) is BatchSize:
-        return (Part(int(size), is_batch=True),)
+        return (Part(int(size), is_batch=True, order=size.order),)
     return ()
 
 

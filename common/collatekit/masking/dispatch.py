@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from . import table, torch_private, totals
-from .axes import has_batch, is_padded, is_ragged
+from .axes import has_batch, is_padded, is_ragged, is_reordered
 from .counts import counts_whole_batch
 from .extent import BatchSize, Extent, find, substitute, varies
 from .forward_pass import current_pass
@@ -104,6 +104,11 @@ def apply(func: Func, /, *args: Any, **kwargs: Any) -> Any:
 def _needs_a_rule(tracked: list[Any], ragged: list[Any]) -> bool:
     """Whether the call could read padding or mix samples, so that no other way is exact."""
     if ragged and _has_batch(tracked):
+        return True
+    if any(hasattr(x, "packed_rows") for x in ragged):  # see ops/packing.py
+        return True
+    batched = [x for x in tracked if type(x) is Ragged and has_batch(*x.axes)]
+    if len({is_reordered(*x.axes) for x in batched}) > 1:  # the rows of different samples meet
         return True
     return any(type(x) is Extent and counts_whole_batch(x) for x in ragged)
 

@@ -228,6 +228,8 @@ _add_operators()
 class BatchSize(int):
     """An int that tells `zeros(B, L)` and `expand(B, -1)` which of their dims is the batch."""
 
+    order: tuple[int, ...] = ()  # as in `Part`, if it was read from a batch that is sorted
+
 
 class Shape(tuple[Any, ...]):
     """Stands in for torch.Size, which holds only ints."""

@@ -65,7 +65,7 @@ def _inferred_size(total: Any, known: Any) -> Any:
 
 def _hides_the_batch(before: Axes, wanted: Axes, after: Axes) -> bool:
     """In `x.view(1, -1)`, the 1 was meant for the batch, unless that was merged already."""
-    if wanted[:1] != (_ONE,) or not has_batch(*before[:1]) or is_ragged(*before[:1]):
+    if wanted[:1] != (_ONE,) or not has_batch(*before[:1]) or len(before[0]) > 1:
         return False
     return any(has_batch(axis) and is_ragged(axis) for axis in after)
 

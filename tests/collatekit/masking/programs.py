@@ -221,6 +221,31 @@ def pad(p, x, dim):
 
 
 @along
+def along_the_batch(p, x, dim):
+    """Two blocks are joined along the batch, and taken apart after a step that reads padding."""
+    rows = p.dim(lambda kind: kind == "B")
+    if rows is None:
+        return x
+    first, second = torch.cat([x, x.sin()], rows).softmax(dim).chunk(2, rows)
+    return first - 2 * second
+
+
+@along
+def sorted_batch(p, x, dim):
+    rows = p.dim(lambda kind: kind == "B")
+    if rows is None:
+        return x
+    order = torch.arange(x.size(rows)).roll(1)
+    ordered = x.index_select(rows, order).flip(dim).roll(1, dim) / x.size(dim)
+    return ordered.softmax(dim).index_select(rows, order.argsort())
+
+
+@along
+def scatter(p, x, dim):
+    return x.scatter_add(dim, torch.zeros_like(x, dtype=torch.long), x.sin()).tanh()
+
+
+@along
 def write(p, x, dim):
     y, entry = x.clone(), p.pick(0, -1, slice(1, None), slice(-1), slice(-2, None))
     y[at(dim, entry)] = x.sin()[at(dim, entry)] * 2

@@ -50,6 +50,12 @@ def last_state(m, x, lengths):
     return x + torch.cat([state[0], state[1]], 1)[:, None] / x.size(1)
 
 
+def changed_while_packed(m, x, lengths):
+    packed = pack(x, lengths)
+    output, _ = m.lstm(packed._replace(data=F.layer_norm(m.linear(packed.data), [4])))
+    return pad_packed_sequence(output, batch_first=True)[0]
+
+
 def given_state(m, x, lengths):
     packed = pack_padded_sequence(x.transpose(0, 1), lengths, enforce_sorted=False)
     output, state = m.gru(packed, x.mean(1)[None])
@@ -62,6 +68,23 @@ def sorted_by_hand(m, x, lengths):
     output, _ = m.lstm(pack_padded_sequence(ordered, lengths, batch_first=True))
     output, _ = pad_packed_sequence(output, batch_first=True)
     return (output + ordered).softmax(1)[order.argsort()] + x
+
+
+def sizes_of_a_sorted_batch(m, x, lengths):
+    lengths, order = lengths.sort(descending=True)
+    ordered = x[order] + x.new_ones(x[order].shape).cumsum(1)
+    mean = ordered.sum(1) / torch.full((ordered.size(0), 1), x.size(1))
+    return (mean + ordered[torch.arange(len(x)), lengths - 1])[order.argsort()]
+
+
+def last_step_by_length(m, x, lengths):
+    return x[torch.arange(x.size(0)), lengths - 1]
+
+
+def padding_zeroed_row_by_row(m, x, lengths):
+    for row, length in enumerate(lengths):
+        x[row, length - 1 :] = 0
+    return x.mean(1)
 
 
 def shorter_than_the_sample(m, x, lengths):
@@ -125,8 +148,12 @@ def old_mask_row_by_row(m, x, lengths):
 WITH_LENGTHS = [
     unpacked_mean,
     last_state,
+    changed_while_packed,
     given_state,
     sorted_by_hand,
+    sizes_of_a_sorted_batch,
+    last_step_by_length,
+    padding_zeroed_row_by_row,
     shorter_than_the_sample,
     total_length,
     fixed_total_length,
@@ -161,12 +188,20 @@ def first_row_only(m, x, lengths):
     return x * mask
 
 
+def centred_while_packed(m, x, lengths):
+    packed = pack(x, lengths)
+    return pad_packed_sequence(packed._replace(data=packed.data - packed.data.mean(0)))[0]
+
+
 REFUSED = {
+    "a reduction of packed values": centred_while_packed,
     "past the end of sample 1": lambda m, x, n: pack(x, n.clamp(min=3)).data,
     "give it as a Padded": lambda m, x, n: x * (torch.arange(7) >= 7 - n[:, None])[..., None],
     r"float\(\) gives the samples": lambda m, x, n: x.sum(1) / (float(x.numel()) / x.size(0)),
     "in another order": lambda m, x, n: x[n.argsort()],
     "batch in different orders": lambda m, x, n: x + x[n.argsort()],
+    "div meets dims that have": lambda m, x, n: x[n.argsort()].sum(1) / x.mean(1),
+    "__getitem__ works across": lambda m, x, n: torch.cat([x[row] for row in range(4)]),
     "picks from the batch dim": lambda m, x, n: x[n * 0],
     "some rows of the batch": first_row_only,
     "split works across the batch": lambda m, x, n: x.split(2)[0],
@@ -245,6 +280,9 @@ STEPS = {
     "max pool as long as the input": lambda m, x: F.max_pool1d(x.mT, x.size(1)),
     "adaptive pool of one dim": lambda m, x: (
         F.adaptive_max_pool2d(x[:, None], (1, None)) + F.adaptive_avg_pool2d(x[:, None], (1, None))
+    ),
+    "pool of one dim": lambda m, x: (
+        F.max_pool2d(x[:, None], (x.size(1), 1)) + F.avg_pool2d(x[:, None], (x.size(1), 1))
     ),
     "cdist": lambda m, x: torch.cdist(x, x[:, 1:] + 1) + torch.cdist(x, m.seeds, p=1)[..., :1],
     "diagonal": lambda m, x: (x @ x.mT).diagonal(dim1=1, dim2=2)[..., None] * x,

@@ -1,8 +1,8 @@
 """What a model may do along the batch dim, because it doesn't mix the samples.
 
 It may lay blocks that each hold the whole batch one after another, as heads are folded by hand, and
-take them apart again. It may sort the samples, as packing needs. And it may fill in a new mask row
-by row. The rules for `cat`, `split` and indexing call these.
+take them apart again. It may sort the samples, as packing needs. And it may fill in a mask row by
+row. The rules for `cat`, `split` and indexing call these.
 """
 
 import math
@@ -18,6 +18,7 @@ from ..forward_pass import current_pass
 from ..symbolic_sizes import Untraceable, is_tracing
 from ..table import UnsupportedOperation
 from ..tensor import axes_of, with_axes
+from ..views import note_write
 
 MIXES_SAMPLES = "works across the batch dim, which mixes the samples"
 
@@ -87,9 +88,9 @@ def reorder(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return with_axes(x[(*[slice(None)] * dim, index)], axes)
 
 
-def is_row_of_new_tensor(x: Tensor, index: Any) -> bool:
-    """Whether this is `mask[i]` of a batch-first tensor that the model made from sizes."""
-    if type(index) is not int or not getattr(x, "is_new", False) or is_tracing():
+def is_row(x: Tensor, index: Any) -> bool:
+    """Whether `x[index]` is one sample of a batch-first tensor, which `row_of` can give."""
+    if type(index) is not int or x.stride(0) == 0 or is_tracing():
         return False
     batch, *others = axes_of(x)
     is_simple = len(batch) == 1 and all(len(axis) <= 1 for axis in others)
@@ -103,6 +104,7 @@ def row_of(x: Tensor, row: int) -> Tensor:
     noted, and the pass is refused at its end unless the model has gone through all of them.
     """
     view = x[row]
+    note_write(x)  # which the model may do through the view, unseen
     row %= len(x)
     sample = samples_in_rows(axes_of(x)[0])[row]
     for dim, axis in enumerate(axes_of(x)[1:]):

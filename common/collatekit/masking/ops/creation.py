@@ -54,11 +54,7 @@ def create(func: Func, *args: Any, **kwargs: Any) -> Tensor:
         return apply(torch.add, result.zero_(), numbers[0]).to(result.dtype)
     if "empty" in name_of(func):
         result.zero_()
-    if "full" in name_of(func):
-        result = with_safe_padding(result, 0)
-    if any(axes):
-        result.is_new = True  # so the model may fill it in row by row
-    return result
+    return with_safe_padding(result, 0) if "full" in name_of(func) else result
 
 
 @rule("new", several=True)

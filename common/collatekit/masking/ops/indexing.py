@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..axes import (
+    Axes,
     axis_of,
     batch_dim,
     has_batch,
@@ -38,7 +39,7 @@ from ..tensor import (
     with_safe_padding,
 )
 from ..views import as_view_of, note_cut, shares_memory
-from .batch_dim import MIXES_SAMPLES, as_blocks, is_row_of_new_tensor, is_sorting, reorder, row_of
+from .batch_dim import MIXES_SAMPLES, as_blocks, is_row, is_sorting, reorder, row_of
 from .pointwise import pointwise
 
 
@@ -47,7 +48,8 @@ def getitem(func: Func, input: Tensor, index: Any) -> Tensor:
     entries = _one_per_dim(input, index)
     if any(map(_is_mask, entries)):
         return _by_mask(input, entries)
-    if entries and is_row_of_new_tensor(input, entries[0]):
+    # Only of a mask: rows of values could be padded again, where the engine doesn't see it.
+    if entries and input.dtype in (torch.bool, torch.uint8) and is_row(input, entries[0]):
         if find(entries, (Ragged, Extent)):
             raise UnsupportedOperation(MIXES_SAMPLES)
         return row_of(input, entries[0])[tuple(entries[1:])]
@@ -158,10 +160,19 @@ def _by_positions(x: Tensor, entries: list[Any]) -> Tensor:
     first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     result = [*kept[:first], *middle, *kept[first:]]
     for d, index in zip(dims, indexes, strict=True):
-        entries[d] = with_safe_padding(index, 0)
+        entries[d] = with_safe_padding(index if is_direct else _by_row(index, middle), 0)
     if is_direct:
         return with_axes(x[tuple(entries)], result)
     return join(call_each(Tensor.__getitem__, (x, tuple(entries)), {}), result)
+
+
+def _by_row(index: Tensor, axes: Axes) -> Tensor:
+    """A plain index, such as `lengths - 1`, with the batch in the dim that lines up with it."""
+    own = axes[len(axes) - index.dim() :]
+    dim = batch_dim(own)
+    if dim is None or has_batch(*axes_of(index)):
+        return index
+    return with_batch(index, dim, own[dim])
 
 
 def _is_number(entry: Any) -> bool:
@@ -187,7 +198,10 @@ def _by_mask(x: Tensor, entries: list[Any]) -> Tensor:
 
 @rule("masked_select", several=True)
 def masked_select(func: Func, input: Tensor, mask: Tensor) -> Tensor:
-    return _by_mask(input, [apply(Tensor.expand_as, mask, input)])
+    [input, mask], axes = broadcast([input, mask])
+    shape = torch.broadcast_shapes(input.shape, mask.shape)
+    input, mask = (with_axes(x.expand(shape), axes) for x in (input, mask))
+    return _by_mask(input, [mask])
 
 
 @rule("__setitem__", several=True)
@@ -200,7 +214,7 @@ def setitem(func: Func, input: Tensor, index: Any, value: Any) -> None:
         if x is not input or any(is_ragged(*axes_of(v)) for v in find([value], Tensor)):
             raise UnsupportedOperation("writes a padded tensor through a mask")
         return func(input, mask, value)
-    if entries and is_row_of_new_tensor(input, entries[0]):
+    if entries and is_row(input, entries[0]):
         if find([entries, value], (Ragged, Extent)):
             raise UnsupportedOperation("writes values of the whole batch to one sample's row")
         return func(row_of(input, entries[0]), tuple(entries[1:]), value)

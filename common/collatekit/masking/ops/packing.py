@@ -11,10 +11,13 @@ from torch import Tensor
 
 from ..axes import Axis, axis_of, has_batch, is_padded, samples_in_rows, width_of
 from ..extent import Extent
+from ..forward_pass import current_pass
 from ..symbolic_sizes import Untraceable, is_tracing
 from ..table import Func, UnsupportedOperation, rule
 from ..tensor import axes_of, in_order, shape_of, with_axes, with_safe_padding
 from ..torch_private import pack_padded, pad_packed
+from ..totals import Mixed
+from ..views import storage_of
 
 
 @rule(pack_padded, several=True)
@@ -35,7 +38,7 @@ def pack(func: Func, input: Tensor, lengths: Tensor, batch_first: bool) -> tuple
     _require_within(own_lengths, shape_of(x)[time_dim])
     batch_sizes = with_axes(batch_sizes, [axis_of(own_lengths)])
     batch_sizes.packed_rows = rows
-    return data, batch_sizes
+    return as_packed_values(data), batch_sizes
 
 
 def _require_within(lengths: Extent, size: Any) -> None:
@@ -57,7 +60,7 @@ def unpack(
     total_length: Any,
 ) -> tuple[Tensor, Tensor]:
     """Unless the model gives a `total_length`, torch passes the length of `batch_sizes`."""
-    rows, time = packed_rows(batch_sizes), axis_of(total_length)
+    rows, time = packed_rows(data, batch_sizes), axis_of(total_length)
     padded, lengths = func(data, batch_sizes, batch_first, padding_value, width_of(total_length))
     leading = [rows, time] if batch_first else [time, rows]
     padded = with_axes(padded, [*leading, *axes_of(data)[1:]])
@@ -66,8 +69,16 @@ def unpack(
     return padded, with_axes(lengths, [rows])
 
 
-def packed_rows(batch_sizes: Tensor) -> Axis:
+def as_packed_values(data: Tensor) -> Tensor:
+    """They list the positions of all samples, as `x[mask]` does, so totals.py follows them."""
+    current_pass().mixed[storage_of(data)] = Mixed.SELECTED
+    return data
+
+
+def packed_rows(data: Tensor, batch_sizes: Tensor) -> Axis:
     """The axis of the batch that was packed."""
+    if current_pass().mixed.get(storage_of(data), Mixed.NO) > Mixed.SELECTED:
+        raise UnsupportedOperation("is given a reduction of packed values, which mixes the samples")
     rows = getattr(batch_sizes, "packed_rows", None)
     if rows is None:
         raise UnsupportedOperation("is given a PackedSequence that was put together by hand")

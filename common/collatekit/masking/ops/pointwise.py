@@ -43,8 +43,8 @@ FINITE_ON_PADDING = _forms(
 NEEDS_CLEANUP = _forms(
     "add sub subtract rsub mul multiply square addcmul lerp clamp clamp_min clamp_max clip maximum "
     "minimum fill copy leaky_relu threshold normal uniform nan_to_num full_like empty_like complex "
-    "polar masked_fill where"
-)
+    "masked_fill where"
+) | {torch.polar}
 # These could give NaN on the padding, or a NaN gradient, so they also get harmless values there.
 NEEDS_SAFE_INPUT = _forms(
     "addcdiv reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp "
@@ -147,10 +147,7 @@ def convert(func: Func, input: Any, *args: Any, **kwargs: Any) -> Any:
     result = func(input, *args, **kwargs)
     if isinstance(result, str):  # from x.type()
         return result
-    result = with_axes(result, axes_of(input))
-    if getattr(input, "is_new", False):
-        result.is_new = True
-    return result
+    return with_axes(result, axes_of(input))
 
 
 @rule("isin", several=True)

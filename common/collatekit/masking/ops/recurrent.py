@@ -13,15 +13,16 @@ from ..extent import substitute
 from ..symbolic_sizes import Untraceable, is_tracing
 from ..table import Func, rule
 from ..tensor import in_order, require_fixed_dims, with_axes
-from .packing import packed_rows
+from .packing import as_packed_values, packed_rows
 from .reductions import require_not_empty
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, several=True)
 def recurrent(func: Func, input: Tensor, state: Any, *rest: Any) -> tuple[Tensor, ...]:
     if isinstance(state, Tensor) and not state.is_floating_point():  # it is `batch_sizes`
+        rows = packed_rows(input, state)
         output, *last = func(input, state, *rest)
-        return output, *with_axes(last, [(), packed_rows(state), ()])
+        return as_packed_values(output), *with_axes(last, [(), rows, ()])
     *settings, batch_first = rest
     if is_tracing():  # which torch.compile does nothing for either
         raise Untraceable("is recurrent")

@@ -77,8 +77,9 @@ def max_pool(
     return_indices: bool = False,
 ) -> Tensor:
     x, dims = _spatial(func, input)
-    if _is_global(x, dims, kernel_size, padding):
-        return global_max(x, dims)
+    whole = _pooled_whole(x, dims, kernel_size, stride, padding)
+    if whole and set(_per_dim(dilation, 1)) == {1}:
+        return global_max(x, whole)
     settings = _as_numbers(kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     axes = _slide(x, _output_size, dims, *settings)
     if not (ceil_mode or _any(padding)):
@@ -115,8 +116,9 @@ def average_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     input, dims = _spatial(func, input)
-    if divisor_override is None and _is_global(input, dims, kernel_size, padding):
-        return reduction(torch.mean, input, dims, keepdim=True)
+    whole = _pooled_whole(input, dims, kernel_size, stride, padding)
+    if whole and divisor_override is None:
+        return reduction(torch.mean, input, whole, keepdim=True)
     settings = _as_numbers(kernel_size, stride or kernel_size, padding)
     axes = _slide(input, _output_size, dims, *settings, 1, ceil_mode)
     x = zeroed(input, dims) if ceil_mode or _any(padding) else input
@@ -201,14 +203,21 @@ def _slid(before: Axes, dims: Any, output_size: Callable[..., int], settings: An
     return tuple(axes)
 
 
-def _is_global(x: Tensor, dims: list[int], kernel_size: Any, padding: Any) -> bool:
-    """As in `avg_pool2d(x, x.shape[2:])`."""
-    kernel, shape = _per_dim(kernel_size, len(dims)), shape_of(x)
-    return (
-        Extent in map(type, kernel)
-        and not _any(padding)
-        and all(for_all(size == shape[dim]) for dim, size in zip(dims, kernel, strict=True))
-    )
+def _pooled_whole(x: Tensor, dims: list[int], kernel: Any, stride: Any, padding: Any) -> list[int]:
+    """The dims that one window covers, as in `avg_pool2d(x, x.shape[2:])`.
+
+    It is empty unless the window leaves the other dims as they are.
+    """
+    kernels, strides = _per_dim(kernel, len(dims)), _per_dim(stride or kernel, len(dims))
+    if Extent not in map(type, kernels) or _any(padding):
+        return []
+    whole = []
+    for dim, size, step in zip(dims, kernels, strides, strict=True):
+        if for_all(size == shape_of(x)[dim]):
+            whole.append(dim)
+        elif not (for_all(size == 1) and for_all(step == 1)):
+            return []
+    return whole
 
 
 def _per_dim(setting: Any, count: int) -> list[Any]:
