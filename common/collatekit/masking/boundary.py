@@ -132,9 +132,9 @@ def batch_first(x: Any) -> tuple[Any, dict[int, Extent]]:
         raise UnsupportedOperation("an output has its samples in another order than the input")
     if not has_batch(*x.axes) and (isinstance(x, PerSample) or is_ragged(*x.axes)):
         x = _with_batch_dim(x)
-    if not is_ragged(*x.axes):
-        return x.view_as(x), {}
     dim = batch_dim(x.axes)
+    if dim is None or not is_ragged(*x.axes):
+        return x.view_as(x), {}
     if len(x.axes[dim]) > 1:
         return _unmerged(x, dim)
     x = in_order(x, set(range(x.dim())) - {dim})

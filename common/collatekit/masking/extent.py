@@ -168,7 +168,7 @@ class Extent:
             return False
         is_same_int = type(other) is int and other == self.examples[0]
         if self.is_key and is_same_int and function_mode_is_on():
-            current_pass().cached_sizes[other] = self  # the cache may hand that int back
+            current_pass().cached_sizes[self.examples[0]] = self  # the cache may hand that int back
         return each(operator.eq, self, other)
 
     def _may_share_cache_entry(self, other: Any) -> bool:

@@ -10,6 +10,7 @@ import dis
 import inspect
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import Any
 
 _CachedFunction = type(lru_cache(len))
 _LOOKUPS = {"get", "setdefault", "pop", "add", "set", "frozenset", "dict", "Counter"}
@@ -24,7 +25,7 @@ def is_calling_lru_cache(frame: FrameType) -> bool:
     steps = [step for step in dis.get_instructions(code) if step.offset <= frame.f_lasti]
     if "CALL" not in steps[-1].opname or _LOOKUPS.intersection(code.co_names):
         return False
-    values = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+    values: list[Any] = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
     values += [inspect.getattr_static(x, name, None) for x in values for name in code.co_names]
     values += [x.__func__ for x in values if type(x) in (staticmethod, classmethod)]
     if _CachedFunction not in map(type, values):

@@ -85,7 +85,8 @@ def reorder(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if order == tuple(sorted(order)):
         order = ()
     axes = replaced(axes_of(x), [dim], (batch._replace(order=order),))
-    return with_axes(x[(*[slice(None)] * dim, index)], axes)
+    entries: list[Any] = [slice(None)] * dim
+    return with_axes(x[(*entries, index)], axes)
 
 
 def is_row(x: Tensor, index: Any) -> bool:
