@@ -11,11 +11,12 @@ from torch import nn
 
 from .alone.split_call import SplitCall
 from .boundary import enter, leave, new_pass
+from .extent import SampleTooSmall
 from .forward_pass import forward_pass
 from .intercepting import intercepted
 from .plain_batches import PlainBatch, written
 from .running import Runner
-from .table import Call, Func, UnsupportedOperation, refusing
+from .table import Call, Func, NeedsOneNumber, UnsupportedOperation, refusing
 from .trials import copied_arguments, trial_run
 
 
@@ -23,9 +24,14 @@ def explained(
     error: UnsupportedOperation, runner: Runner, call: Call, plain: PlainBatch | None
 ) -> UnsupportedOperation:
     """`plain` is the call as the user made it, if that was with `masks=`."""
-    reason = f"Python code {error}" if str(error).startswith("needs") else error
+    reason = str(error)
+    if isinstance(error, NeedsOneNumber) and error.operation is None:
+        reason = f"Python code {reason}"
     place = _innermost_module(runner.model, error)
-    fix = _other_masks(runner, plain) or _fix(runner, call, plain)
+    if isinstance(error, SampleTooSmall):
+        fix = "leave that sample out, or lengthen it. It fails alone too."
+    else:
+        fix = _other_masks(runner, plain) or _fix(runner, call, plain)
     return UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}")
 
 
@@ -54,7 +60,7 @@ def _other_masks(runner: Runner, plain: PlainBatch | None) -> str | None:
 
 def _fix(runner: Runner, call: Call, plain: PlainBatch | None) -> str:
     choices: list[tuple[str, ...]] = [("",)]
-    with suppress(Exception):  # whatever it is, the whole model may still run alone
+    with suppress(Exception):  # this trial may fail, and the whole model still run alone
         needed = _refused_modules(runner, call)
         choices = [_with_their_like(runner.model, needed), needed, *choices]
     for names in dict.fromkeys(choices):

@@ -18,8 +18,10 @@ from torch import Tensor
 
 from .axes import batch_total
 from .extent import Extent, each, for_all
-from .symbolic_sizes import widest_float
+from .forward_pass import current_pass
+from .symbolic_sizes import is_tracing, widest_float
 from .table import UnsupportedOperation
+from .torch_private import function_mode_is_on
 
 
 def counts_whole_batch(count: Extent, meets_samples: bool = False) -> bool:
@@ -56,6 +58,18 @@ def as_one_number(number: Any) -> Any:
     if counts_whole_batch(number):
         return whole_batch_count(number)
     return number.single()
+
+
+def _as_float(size: Extent) -> float:
+    """`float(size)`. A count of the whole batch is then followed as a total is after `.item()`."""
+    if is_tracing() or not (function_mode_is_on() and counts_whole_batch(size)):
+        return float(size.single())
+    notes, count = current_pass(), float(as_one_number(size))
+    notes.has_read_a_total = True
+    return count + (notes.perturbation or 0) * (1 + abs(count))
+
+
+Extent.__float__ = _as_float  # type: ignore[attr-defined]
 
 
 def _are_close(first: Extent, second: Extent) -> bool:

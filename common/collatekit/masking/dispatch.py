@@ -56,7 +56,8 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 result = apply(func, *args, **kwargs)
             return result
     except UnsupportedOperation as error:
-        error.args = (f"{name_of(func)} {error}",)
+        error.operation = name_of(func)
+        error.args = (f"{error.operation} {error}",)
         raise
 
 

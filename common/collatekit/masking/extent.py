@@ -13,8 +13,8 @@ import torch
 
 from .forward_pass import current_pass, in_forward_pass
 from .memoizing import is_calling_lru_cache
-from .symbolic_sizes import SymbolicSize, is_tracing
-from .table import UnsupportedOperation, withdraw
+from .symbolic_sizes import SymbolicSize
+from .table import NeedsOneNumber, UnsupportedOperation, withdraw
 from .torch_private import function_mode_is_on, in_backward_pass
 
 _SCALARS = {int, float, bool, str, type(None)}
@@ -28,7 +28,7 @@ class SampleTooSmall(UnsupportedOperation):
     """A sample fails alone as well, so no way of running the batch can help."""
 
 
-class _UnhashableSize(UnsupportedOperation, TypeError):
+class _UnhashableSize(NeedsOneNumber, TypeError):
     """Code that catches this as a TypeError does without its cache, which is exact."""
 
 
@@ -48,7 +48,7 @@ class SizeNode:
         return None
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise UnsupportedOperation(f"needs one number, and gets the sizes {self.extent!r}")
+        raise NeedsOneNumber(f"needs one number, and gets the sizes {self.extent!r}")
 
 
 class Extent:
@@ -105,7 +105,7 @@ class Extent:
         is_traced = type(self.values) is SymbolicSize
         is_shared = self.values.is_always(first) if is_traced else self.uniform
         if not is_shared:
-            raise UnsupportedOperation(
+            raise NeedsOneNumber(
                 f"needs one number from a tensor's shape, and the samples give {self!r}"
             )
         return first
@@ -137,16 +137,6 @@ class Extent:
 
     def __int__(self) -> int:
         return int(self.map(int).single())
-
-    def __float__(self) -> float:
-        """A count of the whole batch is then followed as a total is after `.item()`."""
-        from .counts import as_one_number, counts_whole_batch  # which imports this file
-
-        if not (function_mode_is_on() and counts_whole_batch(self)) or is_tracing():
-            return float(self.single())
-        notes, count = current_pass(), float(as_one_number(self))
-        notes.has_read_a_total = True
-        return count + (notes.perturbation or 0) * (1 + abs(count))
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return np.array(self.single())
@@ -188,7 +178,7 @@ def each(function: Callable[..., Any], *numbers: Any) -> Any:
     if not columns:
         return function(*numbers)
     if len(set(map(len, columns))) > 1:
-        raise UnsupportedOperation(f"needs one batch, and gets {' and '.join(map(repr, numbers))}")
+        raise NeedsOneNumber(f"needs one batch, and gets {' and '.join(map(repr, numbers))}")
     if all(type(column) is SymbolicSize for column in columns):
         operands = [n.values if type(n) is Extent else n for n in numbers]
         result = Extent(columns[0].recorder.record(function, operands))

@@ -106,7 +106,7 @@ def _outputs_at_full_width(runner: Runner, call: Call, count: int) -> list[Any] 
             return Padded(x.data[rows], torch.tensor(sizes, device="cpu"), x.dims)
         return x[rows] if isinstance(x, Tensor) and x.shape[:1] == (len(first),) else x
 
-    with trial_run(runner.model, call), suppress(Exception):  # the outputs then stay as they are
+    with trial_run(runner.model, call), suppress(Exception):  # the model may reject this width
         outputs = leaves(runner.run(copied_arguments(mapped(call, two_rows)))[0])
         return outputs if len(outputs) == count else None
     return None

@@ -68,7 +68,7 @@ class Runner:
     def _trial(self, call: Call, **settings: Any) -> tuple[Any, ForwardPass] | None:
         if mutable_objects(enter(call)):
             return None  # it might write to one
-        with trial_run(self.model, call), suppress(Exception):
+        with trial_run(self.model, call), suppress(Exception):  # the model may fail in a trial
             return self._one_pass(copied_arguments(call), **settings)
         return None
 

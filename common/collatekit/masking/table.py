@@ -35,9 +35,15 @@ class UnsupportedOperation(RuntimeError):
     catches it on the way.
     """
 
+    operation: str | None = None  # the torch call that was refused, if it was one
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         REFUSALS.get([]).append(self)
+
+
+class NeedsOneNumber(UnsupportedOperation):
+    """Python or torch asks for one number, and the samples' sizes differ."""
 
 
 def withdraw(refusal: UnsupportedOperation) -> None:

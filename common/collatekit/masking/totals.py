@@ -54,6 +54,7 @@ _REDUCTIONS = set(
         F.kl_div,
     )
 )
+_ALONG_A_DIM = set(named("softmax log_softmax cumsum cumprod cummax cummin flip roll sort diff"))
 _SELECTIONS = set(named("__getitem__ masked_select"))
 _TO_PYTHON = set(named("item __float__ __int__ tolist numpy __array__"))
 _TO_TENSOR = set(named("tensor as_tensor new_tensor"))
@@ -147,6 +148,8 @@ def _kind_made_by(
         if _names_dims(func, args, kwargs):
             return Mixed.OVER_NAMED_DIMS
         return Mixed.INTEGER_TOTAL  # `_mark` raises it to a FLOAT_TOTAL if the result is a float
+    if func in _ALONG_A_DIM and input_kind is Mixed.SELECTED and _names_rows(args, kwargs, inputs):
+        return Mixed.OVER_NAMED_DIMS
     if func in _SELECTIONS and has_samples and any(x.dtype == torch.bool for x in inputs[1:]):
         return Mixed.SELECTED
     return Mixed.NO
@@ -160,6 +163,12 @@ def _names_dims(func: Func, args: Any, kwargs: Any) -> bool:
     if isinstance(dim, tuple | list):
         return len(dim) > 0
     return type(dim) is int
+
+
+def _names_rows(args: Any, kwargs: Any, inputs: list[Tensor]) -> bool:
+    """Whether dim 0 is among the arguments. In `x[mask]` it lists the positions of all samples."""
+    given = leaves((args[1:], kwargs.get("dim"), kwargs.get("dims")))
+    return any(type(dim) is int and dim in (0, -inputs[0].dim()) for dim in given)
 
 
 def _tensors_read_by(func: Func, args: Any, kwargs: Any) -> list[Tensor]:

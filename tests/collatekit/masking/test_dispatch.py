@@ -31,3 +31,13 @@ def test_a_size_that_torch_rejects_as_a_number_is_refused_with_a_fix():
 def test_a_type_error_of_the_models_own_stays_one():
     with pytest.raises(TypeError, match="keepdims_"):
         masked(Model(lambda self, x: torch.ones(3).sum(0, keepdims_=True)))(pad_time(sequences()))
+
+
+def test_a_backward_pass_to_a_kept_tensor_alone_is_refused():
+    kept = []
+    model = Model(
+        lambda self, x: kept.append(self.layer(x)) or kept[0], layer=torch.nn.Linear(4, 4)
+    )
+    loss = masked(model)(pad_time(sequences())).data.sum()
+    with pytest.raises(UnsupportedOperation, match="retain_grad"):
+        loss.backward(inputs=kept)

@@ -193,7 +193,13 @@ def centred_while_packed(m, x, lengths):
     return pad_packed_sequence(packed._replace(data=packed.data - packed.data.mean(0)))[0]
 
 
+def summed_while_packed(m, x, lengths):
+    packed = pack(x, lengths)
+    return pad_packed_sequence(packed._replace(data=packed.data.cumsum(0)))[0]
+
+
 REFUSED = {
+    "packed values, which mixes the samples": summed_while_packed,
     "a reduction of packed values": centred_while_packed,
     "past the end of sample 1": lambda m, x, n: pack(x, n.clamp(min=3)).data,
     "give it as a Padded": lambda m, x, n: x * (torch.arange(7) >= 7 - n[:, None])[..., None],
@@ -396,5 +402,7 @@ def test_a_sample_that_is_too_short_is_named(name):
     model, samples = model_of(TOO_SHORT[name]), sequences((5, 7, 2, 4))
     with pytest.raises((RuntimeError, IndexError)):
         model(samples[2][None])
-    with pytest.raises(UnsupportedOperation, match=r"^[^\n]*sample 2"):
+    with pytest.raises(
+        UnsupportedOperation, match=r"^[^\n]*sample 2.*\nFix: leave that sample out"
+    ):
         masked(model)(pad_time(samples))

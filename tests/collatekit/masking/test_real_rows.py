@@ -240,6 +240,16 @@ def test_training_goes_on_after_a_pass_without_gradients(always, mode):
     assert_exact_in_time(model, samples)
 
 
+def test_a_batch_that_the_model_sorts_keeps_each_samples_length(always):
+    def forward(self, x, lengths):
+        order = lengths.argsort(descending=True)
+        return attend(self, self.inner(x[order]))[order.argsort()]
+
+    model, samples = Model(forward, inner=nn.Linear(4, 4)), sequences()
+    together = masked(model)(pad_time(samples), torch.tensor(LENGTHS)).unbind()
+    assert_same(model, together, [model(x[None], torch.tensor([len(x)]))[0] for x in samples])
+
+
 def test_a_module_that_runs_alone_gets_written_values(always):
     assert_exact_in_time(between_layers(STEPS["norm"]), sequences(), alone="norm")
 

@@ -53,12 +53,15 @@ def record_executed_code() -> Iterator[ExecutedCode]:
         if _is_user_code(frame.f_globals.get("__name__")):
             executed[frame.f_code] = frame.f_globals
 
-    previous = sys.gettrace()
+    previous, was_collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()  # or its callbacks and finalizers would be taken for the model's code
     sys.settrace(on_call)
     try:
         yield executed
     finally:
         sys.settrace(previous)
+        if was_collecting:
+            gc.enable()
 
 
 class _Guard(NamedTuple):

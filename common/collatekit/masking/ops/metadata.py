@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..axes import has_batch, is_ragged
 from ..dispatch import untracked
-from ..extent import substitute
+from ..extent import find, substitute
 from ..forward_pass import current_pass
-from ..table import READS_NO_VALUES, RUNS_MODEL_CODE, Func, rule
+from ..table import READS_NO_VALUES, RUNS_MODEL_CODE, Func, UnsupportedOperation, rule
 from ..tensor import PerSample, Ragged, axes_of, shape_of, with_axes, with_safe_padding
 
 
@@ -70,6 +70,11 @@ def register_hook(func: Func, input: Tensor, hook: Func) -> Any:
 @rule(torch.autograd.backward)
 def backward(func: Func, *args: Any, **kwargs: Any) -> None:
     """Reentrant checkpointing calls this. Checkpoints nested in it must still be tracked."""
+    if find([kwargs.get("inputs")], Ragged):
+        raise UnsupportedOperation(
+            "backward(inputs=...) can't reach a tensor from inside masked(model).\n"
+            "Fix: call retain_grad() on that tensor, and backward() with no inputs."
+        )
     with untracked(), torch.enable_grad():
         args, kwargs = substitute((args, kwargs), Ragged, lambda x: x.view_as(x))
     func(*args, **kwargs)

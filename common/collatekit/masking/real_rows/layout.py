@@ -45,7 +45,7 @@ def _layout_of(axes: tuple[Axis, ...]) -> Layout | None:
     if not (len(parts) == 2 and len(batches) == len(lengths) == 1):
         return None
     [(batch_dim, batch)], [(length_dim, length)] = batches, lengths
-    if batch.width != len(length.sizes):
+    if batch.order or batch.width != len(length.sizes):  # the sizes are listed as before a sort
         return None
     return Layout(axes, batch_dim, length_dim, length.sizes, length.width)
 
