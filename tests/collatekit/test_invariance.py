@@ -1,6 +1,4 @@
 import copy
-import math
-import re
 
 import numpy as np
 import pytest
@@ -223,24 +221,3 @@ def test_the_model_is_left_as_it_was_even_if_it_raises():
     with pytest.raises(KeyError):
         check_invariance(model, samples, Pad(), forward=lambda m, b: {0: m(b)}[1])
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-
-
-class Root(nn.Module):
-    def forward(self, x):
-        return x.sum(1) / math.sqrt(x.size(1))
-
-
-@pytest.mark.parametrize(
-    ("model", "forward", "verdict"),
-    [
-        (nn.GRU(4, 3, batch_first=True), lambda net, x: net(x.data)[1], "cures it"),
-        (nn.Linear(4, 3), lambda net, x: net(x.data).mean(1), "doesn't cure it"),
-        (Root(), lambda net, x: net(x.data), 'refuses it .*alone=""'),
-        (nn.GRU(4, 3), lambda net, x: net(x.data.transpose(0, 1))[1], "can't take its place"),
-    ],
-)
-def test_a_report_says_whether_masked_cures_the_leak(model, forward, verdict):
-    samples = [torch.randn(length, 4) for length in (5, 2, 7)]
-    report = check_invariance(model, samples, Pad(), forward=forward)
-    assert not report.ok
-    assert re.match(rf"masked\(model\) {verdict}", report.message.splitlines()[-1])

@@ -283,10 +283,14 @@ def test_a_real_llama_passes_with_its_mask_and_is_told_of_it_without(attention):
 
     report = given("attention_mask", "labels", use_cache=False)
     assert report.ok, report
-    assert given(use_cache=False).layer == "model.layers.0.self_attn"
+    report = given(use_cache=False)
+    operation = {"sdpa": "scaled_dot_product_attention", "eager": "softmax"}[attention]
+    assert f'is {operation}, in "model.layers.0.self_attn" (LlamaAttention)' in str(report)
     # Left padding turns the keys. That cancels out in the attention, but the cache keeps it.
     report = given("attention_mask")
     assert "['keys'], have forward leave it out" in str(report)
+    assert 'is mul, in "model.layers.0.self_attn" (LlamaAttention)' in str(report)
+    assert "The positions here count the padding" in str(report)
     assert "attention_mask" not in str(report).split("It is called from")[0]
     assert given("attention_mask", "position_ids").ok
 

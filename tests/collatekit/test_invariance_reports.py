@@ -73,7 +73,8 @@ def test_batch_norm_in_training_is_found_in_any_mode_and_order(collate, training
     net = Net(lambda net, x, mask: mean(net.norm(x.mT).mT, mask), norm=nn.BatchNorm1d(D))
     report = check(net.train(training), collate)
     assert (report.ok, report.layer) == (False, "norm")
-    assert "in training mode: padding moves BatchNorm's statistics" in str(report)
+    assert "in training mode: padding changes the result" in str(report)
+    assert "It moves BatchNorm's statistics" in str(report)
     assert net.norm.training == training
 
 

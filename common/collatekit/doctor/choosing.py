@@ -1,22 +1,28 @@
 """Choose a short and a long sample of a loader, and batch them with its own collate function."""
 
 import copy
-import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._core.nested import children, data_of, leaves, tensor_attributes
+from .._core.nested import data_of, leaves
 from ..leaks.randomness import NoChance
+from ..leaks.samples import (
+    MOST_READ,
+    Shapes,
+    indices_to_read,
+    sample_at,
+    shapes_in,
+    tensors_in_object,
+    total_size,
+)
 from .seeding import reseed
-
-CANDIDATES = 32
 
 
 @dataclass(frozen=True)
@@ -24,36 +30,29 @@ class Choice:
     """What the report says of a chosen sample."""
 
     index: int
-    shapes: list[tuple[int, ...]]  # of the parts of a batch that holds it twice
-    own_shapes: list[tuple[int, ...]]  # of its own parts
+    shapes: Shapes  # of the parts of a batch that holds it twice
+    own_shapes: Shapes  # of its own parts
     checksum: float  # to notice if another run of the script gets another sample
-
-    def sizes_unlike(self, other: "Choice") -> list[tuple[int, int]]:
-        """Its size and the other's, for each dim in which the two samples differ."""
-        pairs: list[tuple[int, int]] = []
-        for own, theirs in zip(self.own_shapes, other.own_shapes, strict=False):
-            pairs += zip(own, theirs, strict=False)
-        return [(own, theirs) for own, theirs in pairs if own != theirs]
 
 
 class Pair:
     """A short sample and a long one. The short one is the smaller in as many dims as possible."""
 
     def __init__(self, samples: dict[int, Any], collate: Callable[[list[Any]], Any]) -> None:
-        self._collate = collate
+        self._collate, self._candidates = collate, list(samples.values())
         candidates = []
         for index, sample in samples.items():
             batch = self._batch_of([sample, sample])
-            choice = Choice(index, _shapes_in(batch), _shapes_in(sample), _checksum(batch))
+            choice = Choice(index, shapes_in(batch), shapes_in(sample), _checksum(batch))
             candidates.append((choice, sample))
         if not candidates:
             raise ValueError("the loader has no samples")
         self.sizes_vary = len({repr(choice.own_shapes) for choice, _ in candidates}) > 1
         # A collate function may round sizes up. Of the samples that get the same size from it,
         # the largest has the least padding, so only that one is kept.
-        candidates.sort(key=lambda candidate: _size(candidate[0].own_shapes))
+        candidates.sort(key=lambda candidate: total_size(candidate[0].own_shapes))
         candidates = list({repr(each[0].shapes): each for each in candidates}.values())
-        candidates.sort(key=lambda candidate: _size(candidate[0].shapes))
+        candidates.sort(key=lambda candidate: total_size(candidate[0].shapes))
 
         # Not the extremes. The smallest may be too short for the model, and the largest is slow.
         def merit(pair: tuple[int, int]) -> tuple[int, float]:
@@ -69,6 +68,15 @@ class Pair:
     def batch(self, which: list[int]) -> Any:
         """A batch with the short sample for each 0, and the long one for each 1."""
         return self._batch_of([self._samples[number] for number in which])
+
+    def fields(self) -> list[list[Tensor]]:
+        """For each [B, L] tensor of a batch, the row that each candidate has without padding."""
+        rows: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for sample in self._candidates:
+            for place, x in enumerate(data_of(self._batch_of([sample, sample]))):
+                if x.dim() == 2 and x.numel() and x.layout == torch.strided and not x.is_nested:
+                    rows[place].append(x[0].detach().to("cpu", copy=True))
+        return list(rows.values())
 
     def has_random_collate(self) -> bool:
         first = self.batch([0, 0])
@@ -100,17 +108,11 @@ def draw_samples(loader: DataLoader[Any]) -> dict[int, Any]:
 def _candidates(loader: DataLoader[Any]) -> Iterator[tuple[int, Any]]:
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset):
-        yield from enumerate(islice(dataset, CANDIDATES))
+        yield from enumerate(islice(dataset, MOST_READ))
         return
-    # A subset's indices, since the other samples may not be meant for this loader.
-    indices = getattr(loader.sampler, "indices", range(len(dataset)))
-    for place in sorted(
-        random.Random(0).sample(range(len(indices)), min(CANDIDATES, len(indices)))
-    ):
-        index = int(indices[place])
+    for index in indices_to_read(loader):
         try:
-            fetches_many = getattr(dataset, "__getitems__", None)
-            sample = fetches_many([index])[0] if fetches_many else dataset[index]
+            sample = sample_at(dataset, index)
         except Exception:  # the loader's part of the report names it
             continue
         if sample is not None:
@@ -124,46 +126,21 @@ def _copy(sample: Any) -> Any:
         return sample
 
 
-def _shapes_in(value: Any) -> list[tuple[int, ...]]:
-    """Of tensors, arrays, lists of numbers, images and text, which a script may pad in its loop."""
-    if isinstance(value, str):
-        return [(len(value),)]
-    if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
-        return [(len(value),)]
-    if isinstance(value, Tensor) and value.is_nested:
-        return [(value.numel(),)]
-    if isinstance(value, Tensor | np.ndarray):
-        return [tuple(value.shape)]
-    if isinstance(getattr(value, "size", None), tuple):
-        return [value.size]
-    parts = children(value)
-    inside = list(parts.values()) if parts is not None else _tensors_in_object(value)
-    return [shape for part in inside for shape in _shapes_in(part)]
-
-
-def _tensors_in_object(leaf: Any) -> list[Tensor]:
-    return data_of(leaf) or list(tensor_attributes(leaf).values())
-
-
 def _checksum(batch: Any) -> float:
     total = 0.0
     for leaf in leaves(batch):
         if isinstance(leaf, str):
             total += sum(leaf.encode(errors="replace"))
-        for x in _tensors_in_object(leaf):
+        for x in tensors_in_object(leaf):
             if x.layout == torch.strided and not x.is_nested:
                 total += x.detach().cpu().to(torch.complex128).abs().nan_to_num(0, 0).sum().item()
     return total
 
 
-def _size(shapes: list[tuple[int, ...]]) -> int:
-    return sum(int(np.prod(shape)) for shape in shapes)
-
-
 def _growth(short: Choice, long: Choice) -> int:
     """In how many dims `long` is larger, less two for each in which it is smaller."""
     if list(map(len, short.shapes)) != list(map(len, long.shapes)):
-        return int(_size(long.shapes) > _size(short.shapes))
+        return int(total_size(long.shapes) > total_size(short.shapes))
     growth = 0
     for ours, theirs in zip(short.shapes, long.shapes, strict=True):
         for own, other in zip(ours, theirs, strict=True):

@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from ..leaks import find_leaks
+from ..cure import Evidence, NotTried, remedies_for, wording
+from ..leaks import Cause, find_leaks
 from ..leaks.calls import upstream
 from .child import Stopped
 from .runs import Script
 from .step import LONG, SHORT, Plan, Step
-from .verdict import Verdict, judged, not_checked
+from .verdict import FOUND, Verdict, judged, not_checked
 
 
 class _NotChecked(Exception):
@@ -30,14 +31,55 @@ def first_step(
 def examine_step(script: Script, first: Step | Stopped | None) -> Verdict:
     """`first` is what came of the `first_step` with copies of the long sample."""
     try:
-        mixed = _mixed_step(script, _as_step(first, "in float64, on copies of one sample"))
+        plan, mixed = _mixed_step(script, _as_step(first, "in float64, on copies of one sample"))
     except _NotChecked as reason:
         return not_checked(str(reason))
     # The plan has come back with the references, which now know what turned up in the batch.
-    return judged(find_leaks(mixed.plan.earlier, mixed.trace), mixed)
+    leaks = find_leaks(mixed.plan.earlier, mixed.trace)
+    verdict = judged(leaks, mixed)
+    if verdict.code == FOUND:
+        faults = [leak for leak in leaks if leak.is_fault]
+        evidence = Evidence(faults, mixed.plan.earlier, mixed.trace, mixed.fields)
+        verdict.lines += ["", *_try_masked(script, plan, evidence)]
+    return verdict
 
 
-def _mixed_step(script: Script, long: Step) -> Step:
+def _try_masked(script: Script, plan: Plan, evidence: Evidence) -> list[str]:
+    """The mixed batch once more. The references in `plan` haven't been compared with any yet."""
+    try:
+        remedies = remedies_for(evidence)
+    except NotTried as reason:
+        return wording.not_tried(reason)
+    models = {remedy.call.model for remedy in remedies}
+    sites = {call.site for call in evidence.mixed.model_calls if call.model in models}
+    for reference in plan.earlier:
+        reference.take_whole(sites)
+
+    step = script.run(replace(plan, remedies=remedies), "to try masked")
+    if not isinstance(step, Step):
+        reason = step.reason if step else "the script ends before it takes a step"
+        return wording.not_cured(remedies, reason)
+    remedies = step.plan.remedies  # with any alone= that they needed
+    for leak in find_leaks(step.plan.earlier, step.trace):
+        if leak.cause is not Cause.BY_DESIGN:
+            return wording.not_cured(remedies, wording.difference(leak.call.place.line))
+    if not _were_compared(step, sites):
+        return wording.not_cured(remedies, "the script takes another way with it")
+    return wording.cured(remedies)
+
+
+def _were_compared(step: Step, sites: set[str]) -> bool:
+    """Whether some result of each wrapped call has been looked for in the batch."""
+    for reference in step.plan.earlier:
+        for site in sites:
+            call = reference.model_call_at(site)
+            if call and all(output.gap is None for output in call.outputs.values()):
+                return False
+    return True
+
+
+def _mixed_step(script: Script, long: Step) -> tuple[Plan, Step]:
+    """The plan as it was sent, and what came of it."""
     _require_two_sizes(long)
     size = len(long.plan.samples)
     plan = replace(long.plan, training_passes=long.training_passes)
@@ -57,7 +99,7 @@ def _mixed_step(script: Script, long: Step) -> Step:
         outcome = script.run(plan, "with both, longest first")
     mixed = _as_step(outcome, "on the short and the long sample together")
     _require_same_start(long, mixed)
-    return mixed
+    return plan, mixed
 
 
 def _as_step(outcome: Step | Stopped | None, on_what: str) -> Step:

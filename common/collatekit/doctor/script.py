@@ -21,8 +21,8 @@ def diagnose_script(command: list[str], job: LoaderJob) -> tuple[int, str]:
             return NOT_CHECKED, f"error: {error}"
         if job.with_model:
             print(
-                f"doctor: the set-up of {script.name} will run several times, usually four. Each "
-                "run is ended before it trains, and saves no model.",
+                f"doctor: the set-up of {script.name} will run several times, usually four or "
+                "five. Each run is ended before it trains, and saves no model.",
                 file=sys.stderr,
             )
         loader = script.run(job, "to examine the loader")

@@ -16,9 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from .._core.nested import data_of
+from ..cure import Remedy
 from ..leaks import Recorder, Trace
 from ..leaks.precision import wake
 from .choosing import Choice, Pair, collates, draw_samples
+from .curing import StandIns
 from .predicting import Predictions
 from .seeding import reseed
 
@@ -52,6 +54,7 @@ class Plan:
     training_passes: list[int] | None = None
     first_loader: int = 1  # the script's predictions for earlier ones are passed over
     collate: Any = None  # in place of that loader's own, and of any other that fails
+    remedies: list[Remedy] = field(default_factory=list)  # the models to wrap in `masked`
 
     @property
     def is_mixed(self) -> bool:
@@ -71,6 +74,7 @@ class Step:
     has_random_collate: bool
     has_loss: bool
     is_compiled: bool
+    fields: list[list[torch.Tensor]]  # of further samples, to tell a pad value from real ones
 
 
 @dataclass(eq=False)
@@ -100,6 +104,7 @@ class Watcher:
         self._unbatched = False
         self._draws = 0
         self._woken: set[nn.Module] = set()
+        self._stand_ins = StandIns(plan.remedies, self._recorder, finish) if plan.remedies else None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -127,7 +132,8 @@ class Watcher:
 
     def _chosen_batches(self, loader: DataLoader[Any], this: _Pass) -> Iterator[Any]:
         samples, training_passes = self.plan.samples, self.plan.training_passes
-        if training_passes is not None and this.number not in training_passes:
+        is_the_steps = training_passes is None or this.number in training_passes
+        if not is_the_steps:
             samples = [LONG] * len(samples)
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
         try:
@@ -145,6 +151,8 @@ class Watcher:
                 for x in data_of(batch):
                     x.dim()
                 self._recorder.restart()
+                if self._stand_ins:
+                    self._stand_ins.start_batch(is_the_steps)
                 reseed()
                 yield batch
         finally:
@@ -188,6 +196,7 @@ class Watcher:
         trace = self._recorder.finish(outputs, len(self.plan.samples))
         with self._collating():
             has_random_collate = any(pair.has_random_collate() for pair in pairs)
+            fields = [rows for pair in pairs if self.plan.is_mixed for rows in pair.fields()]
         return Step(
             plan=self.plan,
             trace=trace,
@@ -198,6 +207,7 @@ class Watcher:
             has_random_collate=has_random_collate,
             has_loss=has_loss,
             is_compiled=self._is_compiled,
+            fields=fields,
         )
 
     def _at_backward(self, tensors: Any, *_: Any, **__: Any) -> NoReturn:

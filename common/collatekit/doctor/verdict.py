@@ -1,11 +1,11 @@
 """The part of the doctor's report that is about the model and the loss."""
 
-import math
 from dataclasses import dataclass
 
 from ..leaks import Cause, Leak, describe
+from ..leaks.fixed_width import padded_to_fixed_width
+from ..leaks.headlines import headline
 from .choosing import Choice
-from .fixed_width import padded_to_fixed_width
 from .step import Step
 
 PASSED, FOUND, NOT_CHECKED = 0, 1, 2  # the exit codes
@@ -53,7 +53,8 @@ def _unchecked_parts(step: Step) -> list[str]:
     if step.is_compiled:
         parts.append("the compiled model. It ran without torch.compile here.")
     short, long = step.plan.earlier
-    if call := padded_to_fixed_width(short, long, step.choices):
+    shapes = step.choices[0].own_shapes, step.choices[1].own_shapes
+    if call := padded_to_fixed_width(short, long, shapes):
         parts.append(
             f"a tensor of shape {list(call.shape)} that is padded to a fixed width. A sample has "
             "that padding alone too. For this check, pad to the longest in the batch.\n"
@@ -62,35 +63,14 @@ def _unchecked_parts(step: Step) -> list[str]:
     return parts
 
 
-def _paragraph(headline: str, leak: Leak) -> list[str]:
-    return [headline, *(f"  {line}" for line in describe(leak))]
+def _paragraph(first_line: str, leak: Leak) -> list[str]:
+    return [first_line, *(f"  {line}" for line in describe(leak))]
 
 
 def _headline(leak: Leak, step: Step) -> str:
     names = _names(step)
     sample, mate = names[leak.reference], names[1 - leak.reference]
-    both = " and ".join(names)
-    if leak.cause is Cause.BY_DESIGN:
-        return "it crosses the batch by design, so a sample has no loss of its own."
-    if leak.cause is Cause.UNKNOWN:
-        return f"not checked from here on. The values of {sample} differ beside {mate}."
-    if leak.cause is Cause.COULD_WIN:
-        return f"padding can change the result, though it doesn't for {both}."
-    if leak.cause is Cause.STATISTICS:
-        return f"padding changes the result. It moves BatchNorm's statistics{_by(leak)} for {both}."
-    if leak.cause is Cause.ROWS_MIXED_UP:
-        return f"the samples get mixed up in a batch of {both}."
-    if leak.in_loss and leak.call.size == 1:
-        return f"padding changes it{_by(leak)} in a batch of {both}."
-    what = "a batch mate" if leak.cause in (Cause.MATES, Cause.DOCUMENTS) else "padding"
-    change = "becomes NaN" if leak.cause is Cause.NAN else f"moves{_by(leak)}"
-    return f"{what} changes the result. {sample.capitalize()} {change} beside {mate}."
-
-
-def _by(leak: Leak) -> str:
-    if leak.size is None or not math.isfinite(leak.size):
-        return ""
-    return f" by {leak.size:.0%}" if leak.size >= 0.02 else f" by {100 * leak.size:.2g}%"
+    return headline(leak, sample, mate, " and ".join(names), loss="it")
 
 
 def _names(step: Step) -> list[str]:

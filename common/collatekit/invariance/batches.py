@@ -1,6 +1,5 @@
 """The batches that a check compares, made with the user's own collate function."""
 
-import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,31 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.nested import children, data_of, mapped, tensor_attributes
+from .._core.nested import data_of, mapped
 from ..containers import tight
 from ..inference.inputs import CollateFn
 from ..leaks.randomness import NoChance
-
-
-def shapes_in(value: Any) -> list[tuple[int, ...]]:
-    """Of the tensors, arrays, lists of numbers, texts and images in a sample or a batch."""
-    is_numbers = isinstance(value, list) and all(isinstance(x, int | float) for x in value)
-    if is_numbers or isinstance(value, str):
-        return [(len(value),)]
-    if isinstance(value, Tensor) and value.is_nested:
-        return [(value.numel(),)]
-    if isinstance(value, Tensor | np.ndarray):
-        return [tuple(value.shape)]
-    if isinstance(getattr(value, "size", None), tuple):
-        return [value.size]
-    parts = children(value)
-    if parts is None:
-        return shapes_in(tuple(data_of(value) or tensor_attributes(value).values()))
-    return [shape for part in parts.values() for shape in shapes_in(part)]
+from ..leaks.samples import shapes_in, total_size
 
 
 def size_of(value: Any) -> int:
-    return sum(math.prod(shape) for shape in shapes_in(value))
+    return total_size(shapes_in(value))
 
 
 def reseed() -> None:

@@ -12,14 +12,15 @@ from torch.utils.data import DataLoader
 
 from .._core.nested import output_name
 from .._core.restoring import keeping_random_state
-from ..doctor.choosing import Choice
-from ..doctor.fixed_width import padded_to_fixed_width
+from ..cure import Evidence
 from ..inference.calling import Forward
 from ..inference.inputs import CollateFn
 from ..leaks.batch_norm import is_batch_norm
 from ..leaks.calls import upstream
+from ..leaks.fixed_width import padded_to_fixed_width
+from ..leaks.samples import shapes_in
 from . import report
-from .batches import Batches, shapes_in
+from .batches import Batches
 from .comparing import FAILURES, Comparison
 from .cure import try_masked
 from .loading import samples_of
@@ -61,8 +62,8 @@ def check_invariance(
         gradients: Whether to compare the parameters' gradients too. False is quicker.
 
     Returns:
-        An `InvarianceReport`. Print it for the place of a leak and the likely fix. If the batch
-        holds a `Padded`, it also says whether `masked(model)` cures the leak.
+        An `InvarianceReport`. Print it for the place of a leak and the likely fix. It also tries
+        `masked` on a leak, and gives the line to paste if that cures it.
 
     >>> from collatekit import Pad
     >>> samples = [torch.randn(2, 4), torch.randn(5, 4)]
@@ -76,14 +77,13 @@ def check_invariance(
         call = forward or (lambda model, batch: model(batch))
 
         def check(model: nn.Module, call: Forward) -> InvarianceReport:
-            return _in_best_precision(Caller(model, call), batches, gradients)
+            return _in_best_precision(Caller(model, call), batches, gradients)[0]
 
-        outcome = check(model, call)
-        if outcome.checked and not outcome.ok:
-            cure = try_masked(model, call, batches.of(batches.by_size()), check)
-            if cure:
-                return replace(outcome, message=f"{outcome.message}\n{cure}")
-        return outcome
+        outcome, evidence = _in_best_precision(Caller(model, call), batches, gradients)
+        if outcome.ok or not outcome.checked or evidence is None:
+            return outcome
+        lines = try_masked(model, call, batches.of(batches.by_size()), evidence, check)
+        return replace(outcome, message="\n".join([outcome.message, *lines]))
 
 
 def _batches_of(samples: Iterable[Any], collate: CollateFn | None) -> Batches:
@@ -100,14 +100,18 @@ def _batches_of(samples: Iterable[Any], collate: CollateFn | None) -> Batches:
     return Batches(samples, collate, trims=True)
 
 
-def _in_best_precision(caller: Caller, batches: Batches, gradients: bool) -> InvarianceReport:
+def _in_best_precision(
+    caller: Caller, batches: Batches, gradients: bool
+) -> tuple[InvarianceReport, Evidence | None]:
     """Best in float64 with no padding at all around a lone sample. Not every model allows that."""
     for in_float64, trims in (True, True), (False, True), (True, False):
         with contextlib.suppress(*FAILURES):  # the model's own error comes again below
-            outcome = _check(Runner(caller, replace(batches, trims=trims), in_float64), gradients)
+            runner = Runner(caller, replace(batches, trims=trims), in_float64)
+            outcome = _check(runner, gradients)
             if not in_float64 or outcome.error < math.inf:  # else float64 may have made the NaN
-                return outcome
-    return _check(Runner(caller, replace(batches, trims=False), in_float64=False), gradients)
+                return outcome, runner.evidence
+    runner = Runner(caller, replace(batches, trims=False), in_float64=False)
+    return _check(runner, gradients), runner.evidence
 
 
 def _check(runner: Runner, gradients: bool) -> InvarianceReport:
@@ -181,8 +185,7 @@ def _without_fault(batches: Batches, first: Comparison, unseen: list[str]) -> In
             + _PAD_TO_LONGEST
         )
 
-    short, long = Choice(0, [], own_shapes[0], 0), Choice(0, [], own_shapes[-1], 0)
-    if call := padded_to_fixed_width(traces[0], traces[-1], (short, long)):
+    if call := padded_to_fixed_width(traces[0], traces[-1], (own_shapes[0], own_shapes[-1])):
         part = f"a tensor of shape {list(call.shape)} that is padded to a fixed width"
         return report.partly_checked(first.error, [part, *unseen], _PAD_TO_LONGEST)
 

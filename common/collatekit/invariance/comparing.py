@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from .._core.nested import output_name
-from ..leaks import Cause, Leak, Trace, find_leaks
+from ..cure import Evidence
+from ..leaks import Cause, Leak, find_leaks
 from ..leaks.calls import FLOAT32_ROUNDING
-from ..leaks.facts import ATTENTIONS
 from ..leaks.matching import SAME
 from . import report
 from .gradients import gradient_errors
@@ -98,17 +98,9 @@ class Comparison:
         traces = [run.trace for run in references.values()]
         mixed = self._runner.together(order, traces)
         leaks = find_leaks(traces, mixed.trace, self._rounding)
-        # Rotary positions are laid to the attention behind them, even if only a cache keeps them.
-        leaks = [leak for leak in leaks if not _is_right(leak, traces[leak.reference])]
         leaks.sort(key=lambda leak: (not leak.is_fault, leak.cause is Cause.COULD_WIN))
+        self._runner.evidence = Evidence(leaks, traces, mixed.trace)
         return mixed, leaks[0] if leaks else None
-
-
-def _is_right(leak: Leak, reference: Trace) -> bool:
-    own = reference.twin_of(leak.call)
-    if leak.cause is not Cause.PADDING or leak.in_loss or own is None:
-        return False
-    return own.name in ATTENTIONS and not own.differs(SAME)
 
 
 def _has_nan(run: Run) -> bool:

@@ -1,35 +1,68 @@
-"""Try whether `masked(model)` in the model's place, in the user's own `forward`, cures a leak."""
+"""Check again with `masked` in the place of the model that leaks, in the user's own `forward`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from .._core.nested import leaves, mapped
 from ..containers import Padded
+from ..cure import Evidence, NoSizes, NotTried, Remedy, leaking_models, remedies_for, wording
 from ..inference.calling import Forward
 from .report import InvarianceReport
 
 Check = Callable[[nn.Module, Forward], InvarianceReport]
 
 
-def try_masked(model: nn.Module, forward: Forward, batch: Any, check: Check) -> str | None:
-    """A last line for the report, or None if the batch has no `Padded` to give to `masked`."""
-    if not _padded_in(batch):
-        return None
+def try_masked(
+    model: nn.Module, forward: Forward, batch: Any, evidence: Evidence, check: Check
+) -> list[str]:
+    """The last lines of the report."""
     try:
-        from ..masking import UnsupportedOperation, masked
-    except (ImportError, AttributeError) as error:
-        return f"masked(model) wasn't tried, since it doesn't load on this torch: {error}"
+        remedies = remedies_for(evidence)
+    except NotTried as reason:
+        if not isinstance(reason, NoSizes) or not _padded_in(batch):
+            return wording.not_tried(reason)
+        calls = leaking_models(evidence)
+        if [call.path for call in calls] != [""]:
+            return wording.not_tried(reason)
+        remedies, forward = [Remedy(calls[0], masks=None)], _with_padded_arguments(forward)
+
+    def check_masked() -> InvarianceReport:
+        with _standing_in(model, remedies) as stand_in:
+            return check(stand_in, forward)
+
+    run: Callable[[], InvarianceReport] = check_masked
+    if len(remedies) == 1:  # with more, a refusal doesn't say whose it is
+        run = partial(remedies[0].past_a_refusal, run)
     try:
-        report = check(masked(model), _with_padded_arguments(forward))
-    except UnsupportedOperation as refusal:
-        return f"masked(model) refuses it {refusal}".replace("\nFix: ", " To get past that: ")
+        report = run()
     except Exception as error:  # the report on the model itself must not be lost
-        return f"masked(model) can't take its place in this forward: {error}"
-    if report.ok:
-        return "masked(model) cures it. Give that each Padded whole, in place of its .data."
-    return "masked(model) doesn't cure it."
+        return wording.not_cured(remedies, wording.failure(error))
+    if not report.ok:
+        return wording.not_cured(remedies, wording.difference(report.line))
+    lines = wording.cured(remedies)
+    if remedies[0].masks is None:
+        lines.append("Then give it each Padded whole, in place of its .data.")
+    return lines
+
+
+@contextmanager
+def _standing_in(model: nn.Module, remedies: list[Remedy]) -> Iterator[nn.Module]:
+    """The model as the remedies' lines would leave it. Afterwards its parts are back."""
+    with ExitStack() as stack:
+        stand_in = model
+        for remedy in remedies:
+            path = remedy.call.path
+            part = model.get_submodule(path)
+            if path:
+                stack.callback(model.set_submodule, path, part)
+                model.set_submodule(path, remedy.wrapped(part))
+            else:
+                stand_in = remedy.wrapped(model)
+        yield stand_in
 
 
 def _padded_in(batch: Any) -> list[Padded]:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .batches import shapes_in, size_of
+from ..leaks.samples import MOST_READ, indices_to_read, sample_at, shapes_in
+from .batches import size_of
 
-MOST_READ = 32
 MOST_KEPT = 4
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _PASS_SAMPLES = "Fix: pass a list of a few samples and the collate function in place of the loader."
@@ -35,13 +35,7 @@ def _read(loader: DataLoader[Any]) -> list[Any]:
         return _read_from_batches(dataset)
     if isinstance(dataset, IterableDataset):
         return list(islice(_with_own_state(dataset), MOST_READ))
-    # A subset's indices, since the other samples may not be meant for this loader.
-    indices = getattr(loader.sampler, "indices", range(len(dataset)))
-    places = random.Random(0).sample(range(len(indices)), min(MOST_READ, len(indices)))
-    chosen = [int(indices[place]) for place in places]
-    if fetch_many := getattr(dataset, "__getitems__", None):
-        return list(fetch_many(chosen))
-    return [dataset[index] for index in chosen]
+    return [sample_at(dataset, index) for index in indices_to_read(loader)]
 
 
 def _read_from_batches(dataset: Any) -> list[Any]:

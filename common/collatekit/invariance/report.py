@@ -1,10 +1,10 @@
 """The outcome of a check, in fields and in words."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..leaks import Cause, Leak, describe
+from ..leaks.headlines import headline
 from ..leaks.places import Place, locate
 from .running import Caller
 
@@ -92,8 +92,8 @@ def of_row(mode: str, part: str, error: float, remarks: list[str]) -> Invariance
         "No single operation explains it. Look for a sort that isn't undone, a view that should "
         "be a transpose, or a whole number that counts the padding."
     )
-    headline = f"a sample's part of {part} isn't what it gives alone."
-    return _failed(mode, [headline, *(remarks or [causes])], error)
+    finding = f"a sample's part of {part} isn't what it gives alone."
+    return _failed(mode, [finding, *(remarks or [causes])], error)
 
 
 def of_scalar(mode: str, error: float) -> InvarianceReport:
@@ -129,23 +129,6 @@ def _seen_from_outside(place: Place) -> Place:
 
 
 def _headline(leak: Leak) -> str:
-    by = ""
-    if leak.size is not None and math.isfinite(leak.size):
-        by = f" by {leak.size:.0%}" if leak.size >= 0.02 else f" by {100 * leak.size:.2g}%"
-    if leak.cause is Cause.BY_DESIGN:
-        return "the loss crosses the batch, so a sample has no loss of its own."
-    if leak.cause is Cause.COULD_WIN:
-        return "padding can change the result, though it doesn't for these samples."
-    if leak.cause is Cause.STATISTICS:
-        return f"padding moves BatchNorm's statistics{by}."
-    if leak.cause is Cause.NAN:
-        return "padding makes a result or a gradient NaN."
-    if leak.cause is Cause.INVERTED_MASK:
-        return "an attention reads the padding in place of the sample."
-    if leak.cause is Cause.ROWS_MIXED_UP:
-        return "the samples get mixed up."
-    if leak.in_loss and leak.call.size == 1:
-        return f"padding changes the loss{by}."
-    if leak.cause in (Cause.MATES, Cause.DOCUMENTS, Cause.UNKNOWN):
-        return f"the batch moves a sample's result{by}."
-    return f"padding moves a sample's result{by}."
+    if leak.cause is Cause.UNKNOWN:  # here there is no script whose own randomness could explain it
+        leak = replace(leak, cause=Cause.MATES)
+    return headline(leak, "a sample", "the others", "these samples", "the loss")

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._core.nested import data_of, map_data
 from ..batch import to_device
+from ..cure import Evidence
 from ..inference.calling import Forward, explaining_moved_lengths
 from ..leaks import Recorder, Trace
 from ..leaks.blame import NEGLIGIBLE
@@ -65,6 +66,7 @@ class Runner:
     caller: Caller
     batches: Batches
     in_float64: bool
+    evidence: Evidence | None = None  # of the last comparison, for a trial of `masked`
 
     def tolerance(self) -> float:
         if self.in_float64:
@@ -81,11 +83,14 @@ class Runner:
 
     def alone(self, index: int, earlier: Sequence[Trace] = (), copies: int = 1) -> Run:
         batch = self.batches.alone(index, copies)
-        return self._recorded(batch, Recorder(earlier), copies, share=1 / copies)
+        return self._recorded(
+            batch, Recorder(earlier, caller=self.caller), copies, share=1 / copies
+        )
 
     def together(self, order: list[int], references: Sequence[Trace]) -> Run:
         batch = self.batches.of(order)
-        return self._recorded(batch, Recorder(references, is_mixed=True), len(order), share=1)
+        recorder = Recorder(references, is_mixed=True, caller=self.caller)
+        return self._recorded(batch, recorder, len(order), share=1)
 
     @contextmanager
     def outputs_with_graphs(self) -> Iterator[list[Any]]:

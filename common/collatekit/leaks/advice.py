@@ -177,6 +177,8 @@ def _fix(leak: Leak) -> str:
         return _OFFSETS
     if leak.cause in _BY_CAUSE:
         return _BY_CAUSE[leak.cause]
+    if leak.cause is Cause.POSITIONS:
+        return _POSITIONS
     if leak.cause is Cause.COULD_WIN:
         return f"{_BY_NAME[name]} It only happens to lose on these samples."
     if leak.cause is Cause.NAN:

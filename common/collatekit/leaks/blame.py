@@ -126,7 +126,7 @@ class _Examination:
                 continue
             is_first = not any(leak.in_loss == (call not in in_model) for leak in leaks)
             if is_first and (leak := self._judged(call, reference, call in in_model)):
-                leaks.append(past_rotary_embedding(leak, self.mixed))
+                leaks.append(past_rotary_embedding(leak, reference, self.mixed, self.tolerance))
         return leaks
 
     def _judged(self, call: Call, reference: Trace, in_model: bool) -> Leak | None:
@@ -137,6 +137,8 @@ class _Examination:
         if batched.has_nan and not call.has_nan:
             return Leak(origin_of_nan([batched]), Cause.NAN, size=np.inf)
 
+        if call.facts.get("is_masked") and call.size == 1 and twins.is_a_sum_or_any_mean():
+            return None  # a loss whose weights, such as counts of tokens, lie inside the model
         is_clean_reduction = twins.error() <= max(reductions.TOLERANCE, self.tolerance)
         is_reduction = call.size == 1 or call.size < reductions.input_size(call)
         if in_loss and is_clean_reduction:

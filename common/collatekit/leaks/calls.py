@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from .places import Place
 
@@ -57,13 +58,33 @@ class Call:
 
 
 @dataclass(eq=False)
+class ModelCall:
+    """One call of a module from outside any other module."""
+
+    site: str
+    model: int  # a run's models count from 0, in the order of their first calls
+    kind: str  # its class
+    has_weights: bool
+    is_masked: bool
+    inside: range  # the indices of the torch calls that it made
+    path: str  # its name in the module that `check_invariance` was given
+    inputs: list[Call] = field(default_factory=list)
+    outputs: dict[str, Call] = field(default_factory=dict)  # by the site that `masked` gives each
+    # The rest is only known for the first call at a site.
+    arguments: dict[str, Tensor] = field(default_factory=dict)
+    variable: str = ""  # as the script names it
+    methods: dict[str, list[str]] = field(default_factory=dict)  # see `running_methods`
+
+
+@dataclass(eq=False)
 class Trace:
     calls: list[Call] = field(default_factory=list)
+    model_calls: list[ModelCall] = field(default_factory=list)
     outputs: list[Call] = field(default_factory=list)  # the losses, or what the model returned
     model_outputs: dict[Call, np.ndarray | None] = field(default_factory=dict)  # but for scalars
     samples: int = 1  # in its batch
     share: float = 1.0  # for a reference: how many times its batch is in the mixed batch
-    statistics: dict[str, Any] = field(default_factory=dict)  # of BatchNorm, by site
+    statistics: dict[str, Any] = field(default_factory=dict)  # of each BatchNorm
     weights: dict[str, float] = field(default_factory=dict)  # a checksum of those of each site
     has_nan_gradient: bool = False
     has_float32: bool = False  # for a kernel that has no float64
@@ -82,6 +103,21 @@ class Trace:
         own = self.at(call.site)
         return own[call.turn] if call.turn < len(own) else None
 
+    def model_call_at(self, site: str) -> ModelCall | None:
+        return next((call for call in self.model_calls if call.site == site), None)
+
+    def take_whole(self, sites: set[str]) -> None:
+        """Make the model calls at `sites` look as those of `masked` do, which hide their inside."""
+        for model_call in self.model_calls:
+            if model_call.site in sites:
+                for site, call in model_call.outputs.items():
+                    call.name, call.site, call.inputs = "forward", site, model_call.inputs
+                    call.is_learned, call.facts = model_call.has_weights, {}
+                as_masked(list(model_call.outputs.values()))
+        calls, self.calls, self._by_site = self.calls, [], defaultdict(list)
+        for call in calls:
+            self.add(call)
+
     def users_of(self, call: Call) -> list[Call]:
         """The calls that take its result on the way to the outputs."""
         return [later for later in upstream(self.outputs) if call in later.inputs]
@@ -89,6 +125,15 @@ class Trace:
     def __getstate__(self) -> dict[str, Any]:
         # The calls come first and in order, so pickle never has to recurse through their inputs.
         return {"calls": self.calls, **vars(self), "_by_site": dict(self._by_site)}
+
+
+def as_masked(outputs: list[Call]) -> None:
+    """Mark what a masked model returns. Its loss counts as made of its other results."""
+    others = [call for call in outputs if call.size > 1]
+    for call in outputs:
+        call.facts["is_masked"] = True
+        if call.size == 1:
+            call.inputs = [*call.inputs, *others]
 
 
 def upstream(

@@ -13,6 +13,7 @@ class Cause(Enum):
     STATISTICS = auto()  # padding enters a BatchNorm's
     COULD_WIN = auto()  # padding enters a max, and only happens to lose
     LOOP = auto()  # a loop carries a state on through the padded steps
+    POSITIONS = auto()  # a rotary embedding counts the padding, outside an attention
     NAN = auto()
     INVERTED_MASK = auto()  # an attention masks every key, even without padding
     PADDED_CLASSES = auto()  # a loss chooses among the positions, as for an answer's start

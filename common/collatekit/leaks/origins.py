@@ -18,16 +18,26 @@ def origin_of_nan(starts: list[Call]) -> Call:
     return next((call for call in calls if call.has_nan), (in_backward or calls)[-1])
 
 
-def past_rotary_embedding(leak: Leak, mixed: Trace) -> Leak:
-    """Left padding turns queries and keys alike, which cancels out. So blame the attention."""
+def past_rotary_embedding(leak: Leak, reference: Trace, mixed: Trace, tolerance: float) -> Leak:
+    """Left padding turns queries and keys alike, which cancels out in the attention behind them.
+
+    So that is to blame if its result is wrong. Or else the turned keys get out, as in a cache.
+    """
     call = leak.call
     if call.name != "mul" or all(source.is_learned for source in call.inputs):
         return leak
-    for later in mixed.calls[call.index :]:
+    reached = {call}
+    for later in mixed.calls[call.index + 1 :]:
         if later.place.module != call.place.module:
             break
-        if later.name == "scaled_dot_product_attention":
-            return replace(leak, call=later)
+        if reached.isdisjoint(later.inputs):
+            continue
+        reached.add(later)
+        if later.name in ("scaled_dot_product_attention", "softmax"):
+            own = reference.twin_of(later)
+            if own and own.differs(tolerance):
+                return replace(leak, call=later)
+            return replace(leak, cause=Cause.POSITIONS)
     return leak
 
 

@@ -50,9 +50,9 @@ class NoChance(TorchFunctionMode):
             high = args[2] if len(args) > 2 else 1
             values = low + self._uniform(drawn) * (high - low)
         elif name == "bernoulli_":
-            values = self._uniform(drawn) <= kwargs.get("p", args[1] if args[1:] else 0.5)
+            values = self._happens(drawn, kwargs.get("p", args[1] if args[1:] else 0.5))
         elif name == "bernoulli":
-            values = self._uniform(drawn) <= kwargs.get("p", args[-1])
+            values = self._happens(drawn, kwargs.get("p", args[-1]))
         elif name in ("randint", "randint_like"):
             bounds = [0, *(x for x in args if isinstance(x, int))]
             low = kwargs.get("low", bounds[-2] if len(bounds) > 1 else 0)
@@ -67,6 +67,9 @@ class NoChance(TorchFunctionMode):
             return drawn
         drawn.data.copy_(values.detach())
         return drawn
+
+    def _happens(self, like: Tensor, probability: Any) -> Tensor:
+        return (self._uniform(like) <= probability) & (probability > 0)
 
     def _uniform(self, like: Tensor) -> Tensor:
         if not self.by_position or like.dim() < 2:

@@ -19,9 +19,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._core.nested import data_of
 from .._core.torch_private import base_of, is_masked
 from . import batch_norm
-from .calls import Call, Reshape, Trace
+from .calls import Call, ModelCall, Reshape, Trace, as_masked
 from .facts import as_array, facts_of, is_loss
 from .matching import SAMPLE_SIZE, Search, as_reals, sampled_positions
+from .model_calls import name_in_script, named_arguments, running_methods
 from .places import Place, locate
 from .precision import Float64, tensors_among
 from .randomness import NoChance
@@ -40,13 +41,17 @@ class Recorder(TorchFunctionMode):
     Args:
         earlier: The references that were recorded before this run.
         is_mixed: Whether this is the mixed batch. Each call of `earlier` then gets its `gap`.
+        caller: A module of the tool's own, which calls the models and is none itself.
     """
 
-    def __init__(self, earlier: Sequence[Trace] = (), is_mixed: bool = False) -> None:
+    def __init__(
+        self, earlier: Sequence[Trace] = (), is_mixed: bool = False, caller: nn.Module | None = None
+    ) -> None:
         super().__init__()
+        self._caller = caller
         self._earlier, self._is_mixed = list(earlier), is_mixed
         self._float64, self._no_chance = Float64(), NoChance()
-        self._modules: list[nn.Module] = []  # that are running, outermost first
+        self._running: list[nn.Module] = []  # outermost first
         self._names: dict[nn.Module, str] = {}
         self._thread = threading.get_ident()
         self.is_on = True
@@ -58,8 +63,10 @@ class Recorder(TorchFunctionMode):
         if self._earlier:
             self.trace.statistics = dict(self._earlier[0].statistics)
         self._makers = WeakTensorKeyDictionary()  # the call that made each tensor
-        self._parameters: set[nn.Parameter] = set()
+        self._weights: set[nn.Parameter] = set()
         self._search = Search(self._earlier)
+        self._models: dict[nn.Module, int] = {}  # numbered in the order of their first calls
+        self._model = self._first_inside = 0  # the running one, and the index of its first call
 
     def switch(self, is_on: bool) -> None:
         self.is_on = self._float64.is_on = self._no_chance.is_on = is_on
@@ -98,16 +105,17 @@ class Recorder(TorchFunctionMode):
 
     @property
     def is_inside_a_module(self) -> bool:
-        return bool(self._modules)
+        return bool(self._running)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
         if not self.is_on or name == "set":
             return func(*args, **kwargs)
         trains_batch_norm = func is F.batch_norm and kwargs.get("training")
-        if any(map(is_masked, self._modules)):  # it is taken whole, by `_leave_module`
+        if any(map(is_masked, self._running)):  # it is taken whole, by `_leave_module`
             if trains_batch_norm:
-                return batch_norm.with_statistics(args[0], None, kwargs)
+                statistics = self.trace.statistics.get(self._norm_name(args[0]))
+                return batch_norm.with_statistics(args[0], statistics, kwargs)
             return func(*args, **kwargs)
 
         inputs = tensors_among([args, *kwargs.values()])
@@ -152,7 +160,7 @@ class Recorder(TorchFunctionMode):
             calls.append(call)
         if weights and calls[0].site not in self.trace.weights:
             self.trace.weights[calls[0].site] = float(weights[0].detach().abs().sum())
-        self._parameters.update(weights)
+        self._weights.update(weights)
         return calls
 
     def _record_write_through(self, name: str, view: Tensor) -> None:
@@ -170,12 +178,14 @@ class Recorder(TorchFunctionMode):
         self._keep(call, x)
         return call
 
+    def _module_name(self) -> str:
+        return next((self._names[m] for m in reversed(self._running) if m in self._names), "")
+
     def _site(self, name: str, detail: Any) -> tuple[str, Place]:
-        module, module_class = "", ""
-        if self._modules:
-            module_class = type(self._modules[-1]).__name__
-            known = (self._names[m] for m in reversed(self._modules) if m in self._names)
-            module = next(known, "")
+        module = self._module_name()
+        # A library may wrap a function in a module, which is no part of the model.
+        candidates = [m for m in self._running if m in self._names] or self._running
+        module_class = candidates[-1].__class__.__name__ if candidates else ""
         stack, place = locate(module, module_class)
         site = hashlib.sha256(repr((name, detail, module, stack)).encode()).hexdigest()[:16]
         return site, place
@@ -212,18 +222,22 @@ class Recorder(TorchFunctionMode):
         inputs[0].register_hook(count)
 
     def _batch_norm(self, x: Tensor, options: dict[str, Any]) -> Tensor:
-        site, _ = self._site("batch_norm", 0)
-        if site not in self.trace.statistics:
-            self.trace.statistics[site] = batch_norm.statistics_of(x)
-        result = batch_norm.with_statistics(x, self.trace.statistics[site], options)
+        name = self._norm_name(x)
+        if name not in self.trace.statistics:
+            self.trace.statistics[name] = batch_norm.statistics_of(x)
+        result = batch_norm.with_statistics(x, self.trace.statistics[name], options)
         rows = batch_norm.rows_of(x)
         moments = as_array(torch.stack([rows.mean(1), rows.square().mean(1)]))
         inputs = tensors_among([x, *options.values()])
         self._record("batch_norm", inputs, [result], {"moments": moments})
         return result
 
+    def _norm_name(self, x: Tensor) -> str:
+        """Unlike a site, it stays the same when the model is wrapped in `masked`."""
+        return f"model {self._model}, {self._module_name()}, {int(x.shape[1])} channels"
+
     def _is_in_own_batch_norm(self) -> bool:
-        return any(module.training and batch_norm.is_batch_norm(module) for module in self._modules)
+        return any(module.training and batch_norm.is_batch_norm(module) for module in self._running)
 
     def _shared_statistic(self, call: Call, own: Tensor) -> Tensor:
         """What a hand-written BatchNorm's reduction gave in the first run."""
@@ -237,20 +251,53 @@ class Recorder(TorchFunctionMode):
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != self._thread:
             return
-        if self.is_on and not self._modules:
+        if self.is_on and not self._running:
             self._names = {part: name for name, part in module.named_modules()}
-        self._modules.append(module)
+        self._running.append(module)
+        if self.is_on and self._is_in_a_model_itself():
+            self._model = self._models.setdefault(module, len(self._models))
+            self._first_inside = len(self.trace.calls)
+
+    def _is_in_a_model_itself(self) -> bool:
+        *outer, innermost = self._running
+        return innermost is not self._caller and all(module is self._caller for module in outer)
 
     def _leave_module(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        if threading.get_ident() != self._thread or not self._modules:
+        if threading.get_ident() != self._thread or not self._running:
             return
         kwargs, output = rest if len(rest) == 2 else ({}, None)  # as when the module raises
-        if self.is_on and not any(map(is_masked, self._modules[:-1])):
+        if self.is_on and not any(map(is_masked, self._running[:-1])):
             with self.paused():
                 self._note_outputs(module, data_of([args, kwargs]), data_of(output))
-        self._modules.pop()
+                if output is not None and self._is_in_a_model_itself():
+                    self._note_model_call(module, args, kwargs, data_of(output))
+        self._running.pop()
+
+    def _note_model_call(
+        self, model: nn.Module, args: Any, kwargs: Any, outputs: list[Tensor]
+    ) -> None:
+        call = ModelCall(
+            site=self._site("model", 0)[0],
+            model=self._model,
+            kind=model.__class__.__name__,
+            has_weights=next(model.parameters(), None) is not None,
+            is_masked=is_masked(model),
+            inside=range(self._first_inside, len(self.trace.calls)),
+            path=self._module_name(),
+            inputs=[self._makers[x] for x in data_of([args, kwargs]) if x in self._makers],
+        )
+        for position, x in enumerate(outputs):
+            if (maker := self._makers.get(x)) and maker.index in call.inside:
+                call.outputs[self._site("forward", position)[0]] = maker
+        if self.trace.model_call_at(call.site) is None:
+            call.arguments = named_arguments(model, args, kwargs)
+            call.variable = name_in_script(model)
+            call.methods = running_methods(model)
+        self.trace.model_calls.append(call)
 
     def _note_outputs(self, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if is_masked(module) and outputs:
+            as_masked(self._record("forward", [*inputs, *module.parameters()], outputs, {}))
         # What torch's own calls didn't make comes from TorchScript, NumPy or an extension.
         unknown = [x for x in outputs if x not in self._makers and not isinstance(x, nn.Parameter)]
         if unknown:
@@ -260,7 +307,7 @@ class Recorder(TorchFunctionMode):
         has_weights = next(module.parameters(), None) is not None
         for x in outputs if has_weights else ():
             if call := self._makers.get(x):
-                self._note_model_output(call, x, keeps_values=len(self._modules) == 1)
+                self._note_model_output(call, x, keeps_values=len(self._running) == 1)
 
     def _note_model_output(self, call: Call, x: Tensor, keeps_values: bool = True) -> None:
         if call.size <= 1:
@@ -275,7 +322,7 @@ class Recorder(TorchFunctionMode):
             torch.autograd.backward(outputs, directions)
         except RuntimeError:  # then every value counts as used
             return
-        gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         self.trace.has_nan_gradient = any(
             math.isnan(gradient.abs().sum()) for gradient in gradients
         )

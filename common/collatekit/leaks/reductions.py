@@ -100,6 +100,15 @@ class Twins:
             candidates += self.expected(own)
             return min(_relative_error(result, candidate) for candidate in candidates)
 
+    def is_a_sum_or_any_mean(self) -> bool:
+        """For a scalar."""
+        values = [call.value for call in (self.mixed, *self.own)]
+        if any(value is None or value.size != 1 for value in values):
+            return False
+        result, *own = (value.item() for value in values if value is not None)
+        nearest_mean = min(max(result, min(own)), max(own))
+        return _close(result, nearest_mean) or _close(result, self.shares @ own)
+
     def expected(self, own: np.ndarray) -> list[np.ndarray]:
         """The mean over real positions, the mean over samples, and the sum."""
         counts = np.array([call.facts.get("weight", input_size(call)) for call in self.own])

@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from ..leaks.calls import Call, Trace, upstream
-from .choosing import Choice
+from .calls import Call, Trace, upstream
+from .samples import Shapes
 
 _MOST_ADDED = 2  # tokens that a collate function may add or cut, such as a start and an end
 
 
-def padded_to_fixed_width(short: Trace, long: Trace, choices: tuple[Choice, Choice]) -> Call | None:
-    """An input that has one shape for both samples, and is filled up from their lengths on."""
-    lengths = choices[0].sizes_unlike(choices[1])
+def padded_to_fixed_width(short: Trace, long: Trace, shapes: tuple[Shapes, Shapes]) -> Call | None:
+    """An input that has one shape for both samples, and is filled up from their lengths on.
+
+    `shapes` are those of the two samples before they are collated.
+    """
+    lengths = _sizes_that_differ(*shapes)
     for call in upstream(long.outputs):
         twin = short.twin_of(call)
         if call.is_learned or twin is None or twin.shape != call.shape:
@@ -22,6 +25,13 @@ def padded_to_fixed_width(short: Trace, long: Trace, choices: tuple[Choice, Choi
                 if theirs - ours == other - own and abs(ours - own) <= _MOST_ADDED:
                     return call
     return None
+
+
+def _sizes_that_differ(ours: Shapes, theirs: Shapes) -> list[tuple[int, int]]:
+    pairs: list[tuple[int, int]] = []
+    for own, other in zip(ours, theirs, strict=False):
+        pairs += zip(own, other, strict=False)
+    return [(own, other) for own, other in pairs if own != other]
 
 
 def _extents(x: np.ndarray) -> list[int]:
