@@ -2,6 +2,7 @@
 
 import math
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from collatekit import Pad, check_invariance, masked
 
+from ..helpers import ROOT
 from .doctor_runs import IMPORTS, doctor, examine
 from .test_doctor_step import GENERATES, LOOP, LOSS, MEAN, PREDICTS, TAGS
 
@@ -36,6 +38,11 @@ class Root(Mean):
 class InADict(Mean):
     def forward(self, batch):
         return self.embedding(batch["ids"]).mean(1)
+
+
+class Scorer(Mean):
+    def score(self, load):
+        return self(load())
 
 
 class Pair(nn.Module):
@@ -155,11 +162,21 @@ def test_a_padded_batch_needs_no_masks():
             r"masked\(model, .*\) was tried, and doesn't cure it. A difference remains at .*size",
         ),
         (Mean(), lambda s: [padded(s, 5, "left"), lengths(s)], spread, "doesn't cure it"),
+        (Scorer(), padded, lambda net, x: net.score(lambda: x), r"score\(\) gets no tensor"),
     ],
 )
 def test_one_line_says_why_there_is_nothing_to_paste(model, collate, forward, why):
     [line] = ending(model, TEXTS, collate, forward)
     assert re.search(why, line)
+
+
+def test_the_manual_shows_the_real_report(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/invariance.md").read_text("utf-8")
+    program, shown = re.findall(r"```(?:python|text)\n(.*?)```", page, re.DOTALL)[:2]
+    monkeypatch.chdir(tmp_path)
+    Path("tagger.py").write_text(program)
+    runpy.run_path(str(tmp_path / "tagger.py"))
+    assert capsys.readouterr().out == shown
 
 
 # The doctor
@@ -256,6 +273,15 @@ NOT_CURED = {
         "it would take over training_step() too",
     ),
     "generation": ("scoring.py", GENERATES | {'"left"': '"right"'}, "wasn't tried"),
+    "a norm by hand, across the batch": (
+        "speech.py",
+        {
+            "((x - mean) * mask).square()": "(x - mean).square()",
+            "noisy, mask):": "noisy, mask, lengths):",
+            "(clean), mask)": "(clean), mask, lengths)",
+        },
+        "was tried, and doesn't cure it",
+    ),
     "a loss": ("language_model.py", {"-100": "0"}, "wasn't tried, since the loss lies outside"),
     "a time-major batch": (
         "translator.py",

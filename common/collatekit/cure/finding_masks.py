@@ -6,6 +6,7 @@ ids         [1, 2]         [1, 4]        5 6 0 0      It is padded, from 2 and 4
 lengths     [1]            [1]           2 4          It gives those sizes: {"ids": "lengths"}
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -139,10 +140,11 @@ def _named_like(
 
 def _pad_value(argument: _PaddedArgument) -> float | None:
     """The value whose run, at one end of each row, leaves the sizes that the samples have alone."""
-    if argument.data.dim() != 2 or argument.data.dtype == torch.bool:
+    if argument.data.dim() != 2 or argument.data.dtype == torch.bool or argument.data.is_complex():
         return None
     for data in (argument.data, argument.data.flip(1)):
-        for value in data[:, -1].unique().tolist():
+        # A line with inf in it couldn't be pasted.
+        for value in filter(math.isfinite, data[:, -1].unique().tolist()):
             lengths = ((data != value).flip(1).cumsum(1) > 0).sum(1)  # [B]
             if argument.has_the_sizes_of(Padded.from_lengths(data, lengths)):
                 return value

@@ -111,7 +111,9 @@ def _require_a_direct_call(call: ModelCall, masks: Masks, mixed: Trace) -> None:
     """A trial wraps only the call of the model, and a pasted line wraps its methods too."""
     earlier = mixed.model_calls[: mixed.model_calls.index(call)]
     is_first = not any(each.has_weights for each in earlier)  # masked refuses a layer before it
-    for method, names in reversed(call.methods.items()):
+    for method, names in call.methods.items():
+        if not names:
+            raise NotTried(f"{method}() gets no tensor, so it would call the model unmasked")
         is_named = any(f".{name}".endswith(f".{key}") for name in names for key in masks)
         if is_named or not is_first:
             raise NotTried(f"it would take over {method}() too, which a trial can't do")

@@ -57,8 +57,8 @@ def _try_masked(script: Script, plan: Plan, evidence: Evidence) -> list[str]:
 
     step = script.run(replace(plan, remedies=remedies), "to try masked")
     if not isinstance(step, Step):
-        reason = step.reason if step else "the script ends before it takes a step"
-        return wording.not_cured(remedies, reason)
+        why = step.reason if step else "the script ends before it takes a step"
+        return wording.not_cured(remedies, why)
     remedies = step.plan.remedies  # with any alone= that they needed
     for leak in find_leaks(step.plan.earlier, step.trace):
         if leak.cause is not Cause.BY_DESIGN:

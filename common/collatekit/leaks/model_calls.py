@@ -21,22 +21,23 @@ def named_arguments(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tenso
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names += map(str, range(len(names), len(args)))
-    tensors = _tensors_in(dict(zip(names, args, strict=False)) | kwargs, prefix="")
-    return {name: x.detach().to("cpu", copy=True) for name, x in tensors}
-
-
-def _tensors_in(parts: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Tensor]]:
-    for key, value in parts.items():
+    arguments = {}
+    for name, value in _named_values(dict(zip(names, args, strict=False)) | kwargs):
         if _may_be_lengths(value):
-            yield f"{prefix}{key}", torch.tensor(value, dtype=torch.int64, device="cpu")
+            arguments[name] = torch.tensor(value, dtype=torch.int64, device="cpu")
         elif type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
-            yield f"{prefix}{key}", value
-        else:
-            yield from _tensors_in(children(value) or {}, f"{prefix}{key}.")
+            arguments[name] = value.detach().to("cpu", copy=True)
+    return arguments
+
+
+def _named_values(parts: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in parts.items():
+        yield f"{prefix}{key}", value
+        yield from _named_values(children(value) or {}, f"{prefix}{key}.")
 
 
 def _may_be_lengths(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(type(x) is int and x < 2**63 for x in value)
+    return isinstance(value, list | tuple) and all(type(x) is int and 0 <= x < 2**63 for x in value)
 
 
 def name_in_script(model: nn.Module) -> str:
@@ -52,13 +53,20 @@ def name_in_script(model: nn.Module) -> str:
 
 
 def running_methods(model: nn.Module) -> dict[str, list[str]]:
-    """Those of the model that are calling it, such as `training_step`, and their tensors' names."""
+    """Those of the model that lead to this call, outermost first, and the names of their tensors.
+
+    A library's method with no tensors is left out, since Lightning's only run a closure.
+    """
     methods = {}
-    for frame in _frames_of("user", "library"):
+    for frame in reversed(_frames_of("user", "library")):
         names, _, keywords, variables = inspect.getargvalues(frame)
-        if variables.get("self") is model:
-            arguments = {name: variables.get(name) for name in [*names, keywords] if name != "self"}
-            methods[frame.f_code.co_name] = [name for name, _ in _tensors_in(arguments, prefix="")]
+        if variables.get("self") is not model:
+            continue
+        arguments = {name: variables.get(name) for name in [*names, keywords] if name}
+        arguments.pop("self", None)
+        tensors = [name for name, x in _named_values(arguments) if isinstance(x, Tensor)]
+        if tensors or owner_of(frame.f_code.co_filename) == "user":
+            methods[frame.f_code.co_name] = tensors
     return methods
 
 
