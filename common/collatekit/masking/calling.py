@@ -21,7 +21,7 @@ from .plain_sizes import has_padding
 from .running import Runner
 from .table import Call, Func, UnsupportedOperation
 from .tensor import Ragged
-from .unmasked_methods import masked_call_first, note_masked_call
+from .unmasked_methods import layers_guarded, note_masked_call
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Caller:
             method = MethodType(method.__func__, wrapper)
         if not plain.may_be_padded:
             return method(*call[0], **call[1])
-        with masked_call_first(self.model, plain.method_is_not_covered(name)):
+        with layers_guarded(self.model, plain.method_is_not_covered(name)):
             return method(*call[0], **call[1])
 
     def _generate(self, generate: Func, call: Call) -> Any:
@@ -120,6 +120,7 @@ class Caller:
             args, kwargs = plain.for_the_function()
             return function(*args, **kwargs)  # with no padding, it is right as it is
 
+        note_masked_call(*(batch.data for batch in batches if has_padding(batch)))
         transformers_models.check_label_count(self.model, call[1])
         transformers_models.check_answer_positions(call)
         runner = self._runner(method, is_plain=True)

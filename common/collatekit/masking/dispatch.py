@@ -15,8 +15,8 @@ from . import table, torch_private, totals
 from .axes import has_batch, is_padded, is_ragged, is_reordered
 from .counts import counts_whole_batch
 from .extent import BatchSize, Extent, find, substitute, varies
-from .forward_pass import current_pass
-from .real_rows.deferred import write
+from .forward_pass import current_pass, in_forward_pass
+from .real_rows.deferred import can_defer, write, write_all
 from .samples import call_each, join, make_per_sample, sample_count, samples_of
 from .symbolic_sizes import is_tracing
 from .table import Func, UnsupportedOperation, is_in_place, name_of, named
@@ -34,6 +34,10 @@ _USES_THE_AUTOGRAD_GRAPH = set(
         torch.autograd.backward,
     )
 )
+_KEPT_TENSOR = (
+    "Fix: this tensor was kept from inside masked(model), as by a hook, and still knows its sizes. "
+    "x.as_subclass(torch.Tensor) is the plain padded one. For its gradient, call x.retain_grad()."
+)
 # Rules for kernels that `__torch_function__` never sees. One may return NotImplemented.
 KERNEL_RULES: dict[Func, Func] = {}
 
@@ -41,9 +45,7 @@ KERNEL_RULES: dict[Func, Func] = {}
 def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a call that the model makes."""
     if func in _USES_THE_AUTOGRAD_GRAPH:
-        with untracked():
-            for x in find((args, kwargs), Ragged):
-                write(x)
+        write_all()
     handler = table.HANDLERS.get(func)
     if handler in table.RUNS_MODEL_CODE:
         return handler(func, *args, **kwargs)  # type: ignore[misc]
@@ -58,6 +60,8 @@ def dispatch(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     except UnsupportedOperation as error:
         error.operation = name_of(func)
         error.args = (f"{error.operation} {error}",)
+        if not (in_forward_pass() or torch_private.in_backward_pass()):
+            error.args = (f"{error}.\n{_KEPT_TENSOR}",)
         raise
 
 
@@ -70,6 +74,8 @@ def _on_real_rows(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return None
     if torch_private.in_autograd_function() and not torch.is_inference_mode_enabled():
         return None
+    if not can_defer():  # a checkpoint's second run gets written tensors, so its first must too
+        write_all()
     return handler(func, *args, **kwargs)
 
 
@@ -271,5 +277,6 @@ class EscapeGuard(torch_private.DispatchMode):
 @contextmanager
 def untracked() -> Iterator[None]:
     """Inside, a `Ragged` acts as the plain padded tensor that it is."""
+    write_all()
     with NoTorchFunction(), torch_private.without_mode(EscapeGuard):
         yield

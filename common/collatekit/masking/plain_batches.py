@@ -262,8 +262,8 @@ class PlainBatch:
         return UnsupportedOperation(
             f"{method}() would run the model's layers unmasked. It has {self._tensor_names()}, "
             f"and no argument of {written(self.masks)} with its mask.\n"
-            "Fix: pass the mask, or add an entry with this method's names. Name a tensor that has "
-            "no padding with None, or call the method on the model itself."
+            "Fix: pass the mask, add an entry with this method's names, or move those layers into "
+            "forward. For a batch with no padding, call the method on the model itself."
         )
 
 

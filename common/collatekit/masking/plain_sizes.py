@@ -12,8 +12,24 @@ from ..containers import Padded
 def by_mask(data: Tensor, mask: Tensor) -> Padded:
     fits = dims_that_fit(data, mask.shape)
     if len(fits) < 2:
-        return Padded.from_mask(data, mask)
-    return _the_padded_one([Padded.from_mask(data, mask, dims=dims) for dims in fits])
+        batch = Padded.from_mask(data, mask)
+    else:
+        batch = _the_padded_one([Padded.from_mask(data, mask, dims=dims) for dims in fits])
+    if _seems_inverted(batch):
+        raise CollateError(
+            "the positions that the mask calls real all hold one value, and the others don't.\n"
+            "Fix: pass a mask that is 1 or True on the real positions, and not on the padding."
+        )
+    return batch
+
+
+def _seems_inverted(batch: Padded) -> bool:
+    """With a full row, an inverted mask shows as an empty sample. Otherwise values must tell."""
+    if len(batch.dims) > 1 or _is_tight(batch) or _repeats_its_padding(batch):
+        return False
+    other_side = "left" if batch.side == "right" else "right"
+    inverted = Padded(batch.data, batch._extent()[1] - batch.sizes, batch.dims, other_side)
+    return len(_padding_of(inverted)) > len(batch) and _repeats_its_padding(inverted)
 
 
 def by_lengths(data: Tensor, lengths: Tensor) -> Padded:

@@ -33,11 +33,12 @@ def test_a_type_error_of_the_models_own_stays_one():
         masked(Model(lambda self, x: torch.ones(3).sum(0, keepdims_=True)))(pad_time(sequences()))
 
 
-def test_a_backward_pass_to_a_kept_tensor_alone_is_refused():
-    kept = []
-    model = Model(
-        lambda self, x: kept.append(self.layer(x)) or kept[0], layer=torch.nn.Linear(4, 4)
-    )
-    loss = masked(model)(pad_time(sequences())).data.sum()
+def test_a_refusal_of_a_tensor_that_a_hook_kept_names_what_works():
+    kept, model, samples = [], torch.nn.Linear(4, 4).double(), sequences()
+    model.register_forward_hook(lambda module, args, output: kept.append(output))
+    loss = masked(model)(pad_time(samples)).data.sum()
     with pytest.raises(UnsupportedOperation, match="retain_grad"):
         loss.backward(inputs=kept)
+    with pytest.raises(UnsupportedOperation, match="as_subclass"):
+        kept[0][1, :2]
+    torch.testing.assert_close(kept[0].as_subclass(torch.Tensor)[1, :2], model(samples[1]))

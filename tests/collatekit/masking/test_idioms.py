@@ -402,7 +402,5 @@ def test_a_sample_that_is_too_short_is_named(name):
     model, samples = model_of(TOO_SHORT[name]), sequences((5, 7, 2, 4))
     with pytest.raises((RuntimeError, IndexError)):
         model(samples[2][None])
-    with pytest.raises(
-        UnsupportedOperation, match=r"^[^\n]*sample 2.*\nFix: leave that sample out"
-    ):
+    with pytest.raises(UnsupportedOperation, match=r"^[^\n]*sample 2.*\nFix: .*fails alone"):
         masked(model)(pad_time(samples))

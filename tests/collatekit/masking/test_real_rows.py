@@ -136,6 +136,9 @@ STEPS = {
     "checkpoint": lambda self, x: checkpoint(
         lambda y: self.inner(y).tanh(), x, use_reentrant=False
     ),
+    "checkpoint that starts with a norm": lambda self, x: checkpoint(
+        lambda y: self.inner(self.norm(y)), x, use_reentrant=False
+    ),
     "write to a view": write_to_a_view,
     "write to the base": write_to_the_base,
     "write after dropout": write_after_dropout,
@@ -238,6 +241,17 @@ def test_training_goes_on_after_a_pass_without_gradients(always, mode):
         output = masked(model)(pad_time(samples))
         torch.testing.assert_close(output.unbind()[0], model(samples[0][None])[0])
     assert_exact_in_time(model, samples)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["activation", "attention", "time first", "halves"])
+def test_the_outputs_for_a_plain_batch_are_written(always, mode, name):
+    model, samples = nn.Sequential(between_layers(STEPS[name])), sequences()
+    batch = Pad()(samples)
+    with mode():
+        output = masked(model, masks={"input": "mask"})(batch.data, mask=batch.mask)
+        alone = [model(x[None])[0] for x in samples]
+    torch.testing.assert_close(batch.with_data(output).unbind(), alone)
 
 
 def test_a_batch_that_the_model_sorts_keeps_each_samples_length(always):

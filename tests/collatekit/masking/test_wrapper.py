@@ -127,6 +127,26 @@ def test_a_method_is_refused_where_it_would_run_a_plain_batch_unmasked():
     assert torch.equal(wrapped.encode(batch.data), model.encode(batch.data))
 
 
+def test_a_method_may_not_give_its_layers_the_padded_batch_after_a_masked_call():
+    class TwoBranches(Pooler):
+        def step(self, batch):
+            return self(*batch), self.embedding(batch[0])
+
+        def forward(self, x, mask):
+            return self.embedding(x).mean(1)
+
+    model, batch = TwoBranches(), Pad()([torch.tensor([1, 2, 3]), torch.tensor([4])])
+    model.embedding = nn.Embedding(5, 2)
+    with pytest.raises(UnsupportedOperation, match=r"step\(\) would run .* unmasked"):
+        masked(model, masks={"x": "mask"}).step((batch.data, batch.mask))
+
+
+def test_a_mask_that_marks_the_padding_is_refused_where_no_row_is_full():
+    batch = Pad(size=9)(sequences())
+    with pytest.raises(UnsupportedOperation, match="True on the real positions"):
+        masked(Pooler(), masks={"x": "mask"})(batch.data, ~batch.mask)
+
+
 def test_any_other_call_of_a_method_is_the_models_own():
     model, x = Pooler(), torch.randn(2, 3, 4).double()
     wrapped = masked(model)

@@ -99,9 +99,11 @@ def written(x: Tensor) -> Tensor:
 
 
 def write_all() -> None:
-    with torch_private.NoTorchFunction():
-        for memory in list(_UNWRITTEN.get() or ()):
-            memory.write()
+    """For code that is about to read padded tensors without going through dispatch."""
+    unwritten = _UNWRITTEN.get()
+    while unwritten:
+        with torch_private.NoTorchFunction():
+            unwritten.pop().write()
 
 
 def rows_of(x: Any, layout: Layout) -> Tensor:
