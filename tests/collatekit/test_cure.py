@@ -170,6 +170,16 @@ def test_one_line_says_why_there_is_nothing_to_paste(model, collate, forward, wh
     assert re.search(why, line)
 
 
+def test_a_method_that_runs_masked_is_not_taken_for_a_refusal():
+    class Encoder(Mean):
+        def encode(self, ids):
+            return self.embedding(ids).mean(1)
+
+    model = masked(Encoder(), masks={"ids": 0})
+    with pytest.raises(NotImplementedError, match="a method that runs masked can't be examined"):
+        check_invariance(model, TEXTS, padded, forward=lambda net, ids: net.encode(ids))
+
+
 def test_the_manual_shows_the_real_report(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/invariance.md").read_text("utf-8")
     program, shown = re.findall(r"```(?:python|text)\n(.*?)```", page, re.DOTALL)[:2]

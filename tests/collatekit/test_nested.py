@@ -202,7 +202,7 @@ def test_check_invariance_leaves_no_trace_though_it_tries_masked_too():
     expected = next_draws()
     seed()
     report = check_invariance(model, SAMPLES, Pad(), forward=lambda net, x: net(x.data))
-    assert "masked(model) cures it" in report.message
+    assert "masked was tried, and cures it" in report.message
     assert (model.calls, model.shapes, model.steps.item()) == (0, [], 0)
     assert (hasattr(model, "last"), model.training, model.linear.weight.grad) == (False, True, None)
     assert next_draws() == expected

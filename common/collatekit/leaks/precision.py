@@ -61,13 +61,13 @@ class Float64(TorchFunctionMode):
 
     def restore(self) -> None:
         for x, data in self._originals:
-            if not _is_ragged(x):
+            if not is_ragged(x):
                 x.grad, x.data = None, data
 
     def _widen(self, tensors: list[Tensor]) -> None:
         for x in tensors:
             # In place, so that a write to it still reaches everyone who holds it.
-            if x.dtype in _WIDER and not torch.nn.parameter.is_lazy(x) and not _is_ragged(x):
+            if x.dtype in _WIDER and not torch.nn.parameter.is_lazy(x) and not is_ragged(x):
                 self._originals.append((x, x.data))
                 x.data = x.data.to(_WIDER[x.dtype])
 
@@ -87,7 +87,7 @@ def wake(parameters: Iterable[Tensor]) -> None:
             parameter.data += torch.as_tensor(noise).to(parameter.data)
 
 
-def _is_ragged(value: Any) -> bool:
+def is_ragged(value: Any) -> bool:
     """Whether it is a tensor inside `masked`. It refuses `.data`, so it gets a wider copy."""
     return isinstance(value, Tensor) and type(value).__module__.startswith("collatekit.masking")
 
@@ -117,9 +117,9 @@ def _in_float32(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _wider(value: Any) -> Any:
-    if _is_ragged(value) and value.dtype in _WIDER:
+    if is_ragged(value) and value.dtype in _WIDER:
         return value.to(_WIDER[value.dtype])
-    if isinstance(value, list | tuple) and any(map(_is_ragged, value)):
+    if isinstance(value, list | tuple) and any(map(is_ragged, value)):
         return type(value)([_wider(part) for part in value])
     if isinstance(value, torch.dtype):
         return _WIDER.get(value, value)

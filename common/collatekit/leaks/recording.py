@@ -24,7 +24,7 @@ from .facts import as_array, facts_of, is_loss
 from .matching import SAMPLE_SIZE, Search, as_reals, sampled_positions
 from .model_calls import name_in_script, named_arguments, running_methods
 from .places import Place, locate
-from .precision import Float64, tensors_among
+from .precision import Float64, is_ragged, tensors_among
 from .randomness import NoChance
 
 # These make no new values, so their result counts as their input.
@@ -119,6 +119,8 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
 
         inputs = tensors_among([args, *kwargs.values()])
+        if any(map(is_ragged, inputs)):
+            _require_no_masked_method()
         if trains_batch_norm:
             return self._batch_norm(args[0], kwargs)
         result = func(*args, **kwargs)
@@ -334,6 +336,17 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self.is_on = was_on
+
+
+def _require_no_masked_method() -> None:
+    """No hook shows where a method starts and ends, and recording its calls would be refused."""
+    from ..masking.forward_pass import in_forward_pass
+
+    if in_forward_pass():
+        raise NotImplementedError(
+            "a method that runs masked can't be examined, though it may be right. For this check, "
+            "call the masked model itself, or wrap a submodule that the method calls."
+        )
 
 
 def _note_gradient(call: Call, gradient: Tensor | None) -> None:
