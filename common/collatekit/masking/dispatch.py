@@ -227,6 +227,14 @@ class _UnlessSymbolic:
         return MethodType(_torch_function, cls)
 
 
+def _as_subclass(x: Ragged, cls: type[Tensor]) -> Tensor:
+    """Torch doesn't send this method to `__torch_function__`."""
+    if in_forward_pass() and not torch_private.torch_function_is_off() and _knows_sizes(x):
+        raise UnsupportedOperation("as_subclass would lose the real sizes")
+    return Tensor.as_subclass(x, cls)
+
+
+Ragged.as_subclass = _as_subclass  # type: ignore[assignment, method-assign]
 Ragged.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]
 Extent.__torch_function__ = _UnlessSymbolic()  # type: ignore[attr-defined]
 

@@ -42,3 +42,9 @@ def test_a_refusal_of_a_tensor_that_a_hook_kept_names_what_works():
     with pytest.raises(UnsupportedOperation, match="as_subclass"):
         kept[0][1, :2]
     torch.testing.assert_close(kept[0].as_subclass(torch.Tensor)[1, :2], model(samples[1]))
+
+
+def test_a_model_may_not_turn_a_padded_tensor_into_a_plain_one():
+    model = Model(lambda self, x: x.as_subclass(torch.Tensor).mean(1))
+    with pytest.raises(UnsupportedOperation, match="as_subclass"):
+        masked(model)(pad_time(sequences()))
