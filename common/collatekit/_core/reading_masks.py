@@ -55,6 +55,15 @@ def dims_that_fit(data: Tensor, mask_shape: Sequence[int]) -> list[tuple[int, ..
     return [dims for dims in choices if [data.shape[d] for d in dims] == list(mask_shape[1:])]
 
 
+def without_broadcast_dims(data: Tensor, mask: Tensor) -> Tensor:
+    """A mask of [B, 1, T] or [B, 1, H, W], made to broadcast against `data`, without those 1s."""
+    if mask.dim() < 3:
+        return mask
+    ones = [dim for dim in range(1, mask.dim()) if mask.shape[dim] == 1]
+    squeezed = mask.squeeze(ones)
+    return squeezed if dims_that_fit(data, squeezed.shape) else mask
+
+
 def dims_of_mask(data: Tensor, mask: Tensor, dims: Sequence[int] | None) -> Sequence[int]:
     """The dims of `data` that `mask` covers. They are `dims`, if those are given and fit."""
     named = checked_dims(data, dims or ())

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._core.errors import CollateError
 from .._core.ignoring import IGNORE
-from .._core.reading_masks import dims_that_fit
+from .._core.reading_masks import dims_that_fit, without_broadcast_dims
 from ..containers import Padded
 
 Masks = dict[str, str | float | None]
@@ -123,6 +123,7 @@ def _readings(argument: _PaddedArgument, sizes: Tensor) -> Iterator[Padded]:
     data, dims = argument.data, argument.dims
     if sizes.dim() == 1 and len(dims) == 1:
         yield Padded.from_lengths(data, sizes, dim=dims[0])
+    sizes = without_broadcast_dims(data, sizes)
     for fit in dims_that_fit(data, sizes.shape):
         if set(dims) <= set(fit):  # two images may have one height
             batch = Padded.from_mask(data, sizes, dims=fit)

@@ -1,7 +1,6 @@
 """Which models to wrap in `masked`, and how."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -19,7 +18,6 @@ Result = TypeVar("Result")
 # These stay when the padding is gone.
 _NOT_FROM_PADDING = {Cause.MATES, Cause.DOCUMENTS, Cause.ROWS_MIXED_UP, Cause.INVERTED_MASK}
 _NOT_FROM_PADDING |= {Cause.BY_DESIGN, Cause.UNKNOWN}
-_ADVISED_ALONE = re.compile(r'alone=(".*?"|\[.*?\])\)')
 
 
 @dataclass
@@ -52,10 +50,9 @@ class Remedy:
         try:
             return run()
         except UnsupportedOperation as refusal:
-            advice = _ADVISED_ALONE.search(str(refusal))
-            if advice is None or self.alone is not None:
+            if refusal.alone is None or self.alone is not None:
                 raise
-            self.alone = json.loads(advice[1])
+            self.alone = refusal.alone
         return run()
 
     def __str__(self) -> str:

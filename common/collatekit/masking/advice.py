@@ -28,11 +28,16 @@ def explained(
     if isinstance(error, NeedsOneNumber) and error.operation is None:
         reason = f"Python code {reason}"
     place = _innermost_module(runner.model, error)
+    alone = None
     if isinstance(error, SampleTooSmall):
         fix = "leave that sample out, or lengthen it. It fails alone too."
+    elif other_masks := _other_masks(runner, plain):
+        fix = other_masks
     else:
-        fix = _other_masks(runner, plain) or _fix(runner, call, plain)
-    return UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}")
+        fix, alone = _alone_as_a_fix(runner, call, plain)
+    refusal = UnsupportedOperation(f"in {place}: {reason}.\nFix: {fix}")
+    refusal.alone = alone
+    return refusal
 
 
 def describe(name: str, module: object) -> str:
@@ -58,7 +63,8 @@ def _other_masks(runner: Runner, plain: PlainBatch | None) -> str | None:
     return None
 
 
-def _fix(runner: Runner, call: Call, plain: PlainBatch | None) -> str:
+def _alone_as_a_fix(runner: Runner, call: Call, plain: PlainBatch | None) -> tuple[str, Any]:
+    """The fix in words, and the `alone=` in it. That is None if none gets past the refusal."""
     choices: list[tuple[str, ...]] = [("",)]
     with suppress(Exception):  # this trial may fail, and the whole model still run alone
         needed = _refused_modules(runner, call)
@@ -66,13 +72,12 @@ def _fix(runner: Runner, call: Call, plain: PlainBatch | None) -> str:
     for names in dict.fromkeys(choices):
         failure = _failure(replace(runner, alone=names), call)
         if failure is None:
-            alone = json.dumps(names[0] if len(names) == 1 else names, ensure_ascii=False)
+            alone = names[0] if len(names) == 1 else list(names)
             masks = f"{written(plain.masks)}, " if plain else ""
-            return f"masked(model, {masks}alone={alone}) runs that part one sample at a time."
-    return (
-        "rewrite that step, or add a handler with collatekit.masking.handles. "
-        f"alone= doesn't help, since {failure}."
-    )
+            line = f"masked(model, {masks}alone={json.dumps(alone, ensure_ascii=False)})"
+            return f"{line} runs that part one sample at a time.", alone
+    fix = "rewrite that step, or add a handler with collatekit.masking.handles."
+    return f"{fix} alone= doesn't help, since {failure}.", None
 
 
 def _failure(runner: Runner, call: Call) -> Exception | None:

@@ -104,7 +104,7 @@ def _is_count(x: Any) -> bool:
 
 def to_padded(x: Any) -> Any:
     """A `Ragged` as a batch-first `Padded` with zeros in its padding. Call it in `untracked()`."""
-    if isinstance(x, PackedSequence):  # which has no padding
+    if isinstance(x, PackedSequence) and isinstance(x.batch_sizes, Ragged):  # it has no padding
         return x._replace(batch_sizes=x.batch_sizes.clone())
     data, sizes = batch_first(x)
     return padded(data, {dim: size.values for dim, size in sizes.items()})

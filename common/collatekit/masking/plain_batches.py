@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._core.errors import CollateError
 from .._core.nested import children
-from .._core.reading_masks import dims_that_fit
+from .._core.reading_masks import dims_that_fit, without_broadcast_dims
 from .._core.records import rebuild
 from ..containers import Padded
 from .plain_sizes import by_lengths, by_mask, by_pad_value, has_padding
@@ -173,8 +173,11 @@ class PlainBatch:
         value = torch.as_tensor(value)
         if value.dim() == 1:
             return by_lengths(data, value)
-        batch = by_mask(data, value)
-        self._batches[place] = Padded(value, batch.sizes, tuple(range(value.dim() - 1)), batch.side)
+        mask = without_broadcast_dims(data, value)
+        batch = by_mask(data, mask)
+        # The model gets the mask in its own shape. These count from the dim after the batch.
+        dims = [dim for dim, n in enumerate(value.shape[1:]) if n > 1 or mask is value]
+        self._batches[place] = Padded(value, batch.sizes, tuple(dims), batch.side)
         return batch
 
     def _inputs(self) -> list[Padded]:

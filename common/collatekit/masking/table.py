@@ -36,6 +36,7 @@ class UnsupportedOperation(RuntimeError):
     """
 
     operation: str | None = None  # the torch call that was refused, if it was one
+    alone: str | list[str] | None = None  # the `alone=` that gets past it, if one was found
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -147,6 +147,21 @@ def test_a_mask_that_marks_the_padding_is_refused_where_no_row_is_full():
         masked(Pooler(), masks={"x": "mask"})(batch.data, ~batch.mask)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_mask_may_have_a_dim_of_one_to_broadcast_over_the_channels(channels):
+    class Net(nn.Conv2d):
+        def forward(self, x, mask):
+            hidden = super().forward(super().forward(x))
+            return (hidden * mask).sum((2, 3)) / mask.sum((2, 3))
+
+    model = Net(channels, channels, 3, padding=1)
+    samples = [torch.randn(channels, *size) for size in [(5, 9), (7, 4)]]
+    batch = Pad(dims=(1, 2))(samples)
+    together = masked(model, masks={"x": "mask"})(batch.data, batch.mask[:, None])
+    alone = [model(x[None], torch.ones(1, 1, *x.shape[1:])) for x in samples]
+    torch.testing.assert_close(together, torch.cat(alone))
+
+
 def test_any_other_call_of_a_method_is_the_models_own():
     model, x = Pooler(), torch.randn(2, 3, 4).double()
     wrapped = masked(model)
