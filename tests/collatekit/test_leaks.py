@@ -1,5 +1,6 @@
 """Small models with one operation each, as published models use it, and the call that is blamed."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -408,3 +409,120 @@ def test_a_masked_model_is_widened_to_float64_and_back(by_name):
         output = model(input=batch) if by_name else model(batch)
     assert output.dtype == torch.float64
     assert model(batch).dtype == torch.float32
+
+
+def contrastive(embeddings):
+    unit = F.normalize(embeddings, dim=1)
+    return F.cross_entropy(unit @ unit.T / 0.1, torch.arange(len(unit)))
+
+
+def faults(leaks):
+    return [leak.call.name for leak in leaks if leak.is_fault]
+
+
+@pytest.mark.parametrize("loss", [contrastive, lambda output: (output - 99).relu().mean()])
+def test_a_loss_that_is_blind_on_copies_does_not_hide_a_leak_in_the_model(loss):
+    assert faults(leaks_of(Model(plain_mean), lambda output, ids: loss(output))) == ["mean"]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_pooling_between_the_model_and_a_contrastive_loss(is_masked):
+    def loss(output, ids):
+        return contrastive(masked_mean(output, ids != 0) if is_masked else output.mean(1))
+
+    leaks = leaks_of(Model(lambda model, x, mask: x), loss)
+    assert faults(leaks) == ([] if is_masked else ["mean"])
+
+
+@pytest.mark.parametrize("pad_label", [0, -100])
+def test_each_term_of_a_loss_is_judged(pad_label):
+    def loss(logits, ids):
+        crossing = contrastive(masked_mean(logits, ids != 0))
+        return crossing + F.cross_entropy(logits.mT, (ids % 3).masked_fill(ids == 0, pad_label))
+
+    leaks = leaks_of(Model(lambda model, x, mask: x), loss)
+    expected = [Cause.BY_DESIGN, Cause.PADDING] if pad_label == 0 else [Cause.BY_DESIGN]
+    assert [leak.cause for leak in leaks] == expected
+
+
+@pytest.mark.parametrize("compares_in_torch", [False, True])
+def test_word_dropout_from_numpy_is_not_blamed(compares_in_torch):
+    def dropping(model, x, mask):
+        draws = np.random.default_rng(0).random(mask.shape)
+        kept = torch.from_numpy(draws) > 0.3 if compares_in_torch else torch.from_numpy(draws > 0.3)
+        return masked_mean(x * kept[..., None], mask)
+
+    (leak,) = leaks_of(Model(dropping))
+    assert leak.cause is Cause.UNKNOWN
+    assert "looks random" in advice(leak)
+
+
+def mixup(x):
+    return 0.7 * x + 0.3 * x.flip(0)
+
+
+BLENDS = {
+    "after pooling": (lambda model, x, mask: mixup(masked_mean(x, mask)), Cause.BY_DESIGN),
+    "before pooling": (lambda model, x, mask: mixup(x).mean(1), Cause.UNKNOWN),
+    "a flip of the wrong dim": (lambda model, x, mask: (x + x.flip(0))[:, 0], Cause.MATES),
+}
+
+
+@pytest.mark.parametrize("name", BLENDS)
+def test_mixup_is_by_design_and_passes_only_if_it_can_hide_no_leak(name):
+    middle, cause = BLENDS[name]
+    assert [leak.cause for leak in leaks_of(Model(middle))] == [cause]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_padding_that_could_win_a_min_that_keeps_another_length(is_masked):
+    def chamfer(model, x, mask):
+        distances = torch.cdist(x, x + 0.01)  # so each point is nearest to itself
+        if is_masked:
+            distances = distances.masked_fill(~mask[:, None], torch.inf)
+        return masked_mean(distances.min(2, keepdim=True).values * x, mask)
+
+    leaks = leaks_of(Model(chamfer))
+    assert [leak.cause for leak in leaks] == ([] if is_masked else [Cause.COULD_WIN])
+
+
+def test_a_mask_that_is_repeated_in_the_wrong_order_is_not_blamed_on_batch_first():
+    def attend(model, x, mask):
+        hidden = (~mask)[:, None].expand(-1, x.shape[1], -1).repeat(2, 1, 1)
+        return masked_mean(model.attention(x, x, x, attn_mask=hidden)[0], mask)
+
+    (leak,) = leaks_of(Model(attend, attention=nn.MultiheadAttention(8, 2, batch_first=True)))
+    assert "repeat_interleave" in advice(leak)
+    assert "batch_first=True" not in advice(leak)
+
+
+def test_a_length_that_is_off_by_one_is_not_advised_a_mask():
+    def pool(model, x, mask):
+        return masked_mean(x, torch.arange(x.shape[1]) <= mask.sum(1, keepdim=True))
+
+    (leak,) = leaks_of(Model(pool))
+    assert "lets padding through" in advice(leak)
+
+
+def test_a_convolution_of_size_one_is_not_said_to_read_past_the_edge():
+    (leak,) = leaks_of(Model(channels_first_by_view, convolution=nn.Conv1d(8, 8, 1)))
+    assert "edge" not in advice(leak)
+
+
+def hide_the_middle(x):  # as SpecAugment may, with a place that is drawn from the padded length
+    return x.index_fill(1, torch.tensor(x.shape[1] // 4), 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [(lambda x: x - x.mean(1, keepdim=True), Cause.COLLATE), (hide_the_middle, Cause.UNKNOWN)],
+)
+def test_a_collate_function_that_works_on_the_padded_batch(step, cause):
+    def collate(samples):
+        return (step(*padded(samples)),)
+
+    short, long = torch.randn(5, 8), torch.randn(13, 8)
+    (leak,) = leaks_of(nn.Linear(8, 3), lambda y, x: y[:, :5].sum(), collate, short, long)
+    assert leak.cause is cause
+    assert "collate function" in advice(leak)
+    assert "operation is input" not in advice(leak)

@@ -129,6 +129,7 @@ def _seen_from_outside(place: Place) -> Place:
 
 
 def _headline(leak: Leak) -> str:
-    if leak.cause is Cause.UNKNOWN:  # here there is no script whose own randomness could explain it
+    # Here there is no script whose own randomness could explain it.
+    if leak.cause is Cause.UNKNOWN:
         leak = replace(leak, cause=Cause.MATES)
     return headline(leak, "a sample", "the others", "these samples", "the loss")

@@ -2,7 +2,7 @@
 
 from .calls import Call, Reshape
 from .facts import ATTENTIONS, DIVISIONS, MAXIMA, MINIMA, RANKINGS, SPREADS, is_loss
-from .leak import Cause, Leak
+from .leak import Cause, Leak, Sign
 from .randomness import RECURRENT
 
 _BY_CAUSE = {
@@ -25,9 +25,30 @@ _BY_CAUSE = {
     "here. Undo any sort by length, and check that both have the same layout and shape.",
     Cause.BY_DESIGN: "This compares the samples with each other, as contrastive, ranking and Cox "
     "losses do by design. If yours shouldn't, check its shapes for a broadcast.",
-    Cause.UNKNOWN: "Values differ here that no recorded torch call made. They may be random, or "
-    "come from NumPy, TorchScript or a collate function that looks at the whole batch.",
+    Cause.UNKNOWN: "Values differ here that no recorded torch call made. Look first for a collate "
+    "function that works on the whole batch. They may also be random, or come from NumPy or "
+    "TorchScript.",
+    Cause.COLLATE: "The model's input already differs at real positions. Look in the collate "
+    "function, and then in any NumPy code before the model, for a step that comes after the "
+    "padding, such as normalising. Do that to each sample before you pad.",
 }
+_BY_SIGN = {
+    Sign.RANDOM: "It differs even between copies of one sample, so it looks random, as NumPy's "
+    "draws are. For this check, switch that off, or draw with torch.rand.",
+    Sign.MIXUP: "This blends each sample with a batch mate, as mixup does by design. To check what "
+    "comes after it, switch it off, or choose the mates with torch.randperm.",
+    Sign.ALONG_THE_BATCH: "This runs along the batch, so the samples see each other. RNNs, "
+    "MultiheadAttention and Transformer layers read [length, batch, features], unless you pass "
+    "batch_first=True.",
+}
+_LOOSE_MASK = (
+    "The mask before this lets padding through: it keeps more positions in the batch than the "
+    "samples have alone. Check the lengths that it is made from, above all after a stride."
+)
+_FOREIGN_MASK = (
+    "This attention's mask hides real keys, or belongs to another sample. Check its layout. A mask "
+    "of [B * heads, L, L] is made with repeat_interleave(heads, 0), and not with repeat."
+)
 _MEAN = (
     "This averages over the padding too. Sum the real positions and divide by their number, as in "
     "(x * mask).sum(1) / mask.sum(1)."
@@ -94,10 +115,6 @@ _MASKED_LOSS = (
     "The loss counts the padded targets. Keep a loss for each position, with reduction='none', and "
     "take (losses * mask).sum() / mask.sum()."
 )
-_BATCH_FIRST = (
-    "This runs along the batch, so the samples see each other. RNNs, MultiheadAttention and "
-    "Transformer layers read [length, batch, features], unless you pass batch_first=True."
-)
 _MATES = (
     "This mixes the samples of a batch. Check that its dim isn't the batch's, that no view or "
     "reshape before it should be a transpose, and that any sort is undone."
@@ -132,6 +149,8 @@ def describe(leak: Leak) -> list[str]:
     call, place = leak.call, leak.call.place
     lines = [str(place.line)] if place.line else []
     operation = f"The operation is {_spoken(call.name)}"
+    if call.name == "input":
+        operation = f"A tensor of shape {list(call.shape)} is first used here"
     if place.module:
         operation += f', in "{place.module}" ({place.module_class})'
     elif place.module_class:
@@ -145,8 +164,10 @@ def describe(leak: Leak) -> list[str]:
         if expecting.name != "embedding":  # whose padding_idx gives zeros, but masks nothing
             return lines
     fix = _fix(leak)
+    reshape = _reshape_before(call) if leak.is_fault else None
+    if reshape and reshape.swaps_sizes and leak.cause is Cause.PADDING and not leak.in_loss:
+        fix = "Padding reaches real positions here."  # which needn't be this operation's fault
     lines.append(fix)
-    reshape = _reshape_before(call)
     if reshape and (reshape.swaps_sizes or fix is _MATES):
         lines.append(
             f"The cause may be a reshape from {list(reshape.before)} to {list(reshape.after)}, "
@@ -173,6 +194,8 @@ def _reshape_before(call: Call) -> Reshape | None:
 
 def _fix(leak: Leak) -> str:
     call, name = leak.call, leak.call.name
+    if leak.sign in _BY_SIGN:
+        return _BY_SIGN[leak.sign]
     if leak.cause is Cause.DOCUMENTS and name in _INDEXING | {"index_add", "scatter_add"}:
         return _OFFSETS
     if leak.cause in _BY_CAUSE:
@@ -184,7 +207,11 @@ def _fix(leak: Leak) -> str:
     if leak.cause is Cause.NAN:
         return _ALL_MASKED if name in ATTENTIONS | _SOFTMAXES else _NAN
     if leak.cause is Cause.MATES:
-        return _BATCH_FIRST if name in RECURRENT | ATTENTIONS else _MATES
+        return _FOREIGN_MASK if call.facts.get("has_mask") else _MATES
+    if leak.sign is Sign.LOOSE_MASK and (name == "sum" or name.startswith("conv")):
+        return _LOOSE_MASK
+    if call.facts.get("has_mask"):
+        return f"It has a mask, but that lets padding through. {_ATTENTION}"
     if name in ("cross_entropy", "nll_loss"):
         ignores_some = call.facts.get("pad_id") in call.facts.get("ids", ())
         return f"{_TARGETS} {_FIRST_TOKEN}" if ignores_some else _TARGETS
@@ -197,7 +224,7 @@ def _fix(leak: Leak) -> str:
     if name.endswith("_cell"):
         return _BY_CAUSE[Cause.LOOP]
     if name.startswith("conv"):
-        return _CONVOLUTION
+        return _GENERAL if call.facts.get("is_pointwise") else _CONVOLUTION
     if name.endswith("_norm") and not name.startswith("linalg"):
         return _NORM
     if "avg_pool" in name:

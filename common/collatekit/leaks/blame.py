@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import checks, reductions, sizing
+from . import checks, reductions, sizing, variation
 from .calls import FLOAT32_ROUNDING, Call, Trace, upstream
 from .facts import SPREADS, is_loss
-from .leak import Cause, Leak
+from .leak import Cause, Leak, Sign
 from .matching import SAME
 from .origins import origin_of_nan, past_rotary_embedding, with_origin
 from .reductions import Twins
@@ -71,17 +71,38 @@ class _Examination:
         self.references, self.mixed, self.tolerance = references, mixed, tolerance
 
     def leaks(self) -> list[Leak]:
-        found = []
-        spoilt = set().union(*map(self._with_wrong_inputs, self.references))
-        for number, reference in enumerate(self.references):
-            for leak in self._wrong_calls(reference, spoilt):
-                found.append(replace(leak, reference=number))
+        found = self._differences(crossings=[])
+        if crossings := [leak.call for leak in found if leak.cause is Cause.BY_DESIGN]:
+            found = self._differences(crossings)
         has_leak_in_model = any(leak.is_fault and not leak.in_loss for leak in found)
         found += self._failed_checks(has_leak_in_model)
         has_new_nan = not any(reference.has_nan_gradient for reference in self.references)
         if self.mixed.has_nan_gradient and has_new_nan and not found:
             found.append(Leak(origin_of_nan(self.mixed.outputs), Cause.NAN, size=np.inf))
         return found
+
+    def _differences(self, crossings: list[Call]) -> list[Leak]:
+        suspects = [self._suspects(reference, crossings) for reference in self.references]
+        spoilt = set().union(*map(self._with_wrong_inputs, suspects))
+        found = []
+        for number, reference in enumerate(self.references):
+            for leak in self._wrong_calls(reference, suspects[number], spoilt):
+                found.append(replace(leak, reference=number))
+        return found
+
+    def _suspects(self, reference: Trace, crossings: list[Call]) -> list[Call]:
+        """The calls that may pass a difference on. `crossings` compare the samples by design.
+
+        A loss can hide a difference: copies of a sample have a cosine of 1, whatever their values.
+        So the walk also starts at the models' outputs, and at each step from them to a crossing.
+        """
+        # Without a gradient, there is no telling which of an output's values are used.
+        starts = [call for call in reference.returned if call.gradient is not None]
+        in_model = set(upstream(reference.model_outputs))
+        twins = [twin for call in crossings if (twin := reference.twin_of(call))]
+        for call in [*twins, *upstream(twins, lambda call: call not in in_model)]:
+            starts += [source for source in call.inputs if source.is_learned]
+        return upstream([*reference.outputs, *starts], self._may_differ)
 
     def _failed_checks(self, has_leak_in_model: bool) -> list[Leak]:
         largest = self.references[-1]
@@ -105,33 +126,55 @@ class _Examination:
     def _may_differ(self, call: Call) -> bool:
         return call.gap is None or self._differs(call)  # an argmax isn't compared, but may
 
-    def _with_wrong_inputs(self, reference: Trace) -> set[Call]:
+    def _with_wrong_inputs(self, suspects: list[Call]) -> set[Call]:
         wrong: set[Call] = set()
         spoilt: set[Call] = set()
-        for call in upstream(reference.outputs, self._may_differ):
+        for call in suspects:
             if not wrong.isdisjoint(call.inputs):
                 spoilt.add(call)
             if call in spoilt or self._differs(call):
                 wrong.add(call)
         return spoilt
 
-    def _wrong_calls(self, reference: Trace, spoilt: set[Call]) -> list[Leak]:
-        """The first in the model, and the first in the loss."""
-        suspects = upstream(reference.outputs, self._may_differ)
+    def _wrong_calls(self, reference: Trace, suspects: list[Call], spoilt: set[Call]) -> list[Leak]:
+        """Up to the first fault in the model, and the first in any term of the loss."""
         model_outputs = [call for call in suspects if call in reference.model_outputs]
         in_model = set(upstream(model_outputs, self._may_differ))
         leaks: list[Leak] = []
         for call in suspects:
             if not self._differs(call) or not spoilt.isdisjoint(self._twins(call).own):
                 continue
-            is_first = not any(leak.in_loss == (call not in in_model) for leak in leaks)
-            if is_first and (leak := self._judged(call, reference, call in in_model)):
-                leaks.append(past_rotary_embedding(leak, reference, self.mixed, self.tolerance))
+            if any(leak.is_fault and leak.in_loss == (call not in in_model) for leak in leaks):
+                continue
+            if leak := self._judged(call, reference, call in in_model):
+                leak = past_rotary_embedding(leak, reference, self.mixed, self.tolerance)
+                leaks.append(self._as_augmentation(call, leak) or leak)
         return leaks
+
+    def _as_augmentation(self, call: Call, leak: Leak) -> Leak | None:
+        if leak.cause is Cause.BY_DESIGN:
+            return None
+        if drawn := variation.random_input(call, self.references, self.mixed):
+            return Leak(drawn, Cause.UNKNOWN, leak.in_loss, sign=Sign.RANDOM)
+        if not variation.is_mixup(self._twins(call)):
+            return None
+        if variation.has_lengths_after(call, self.references):  # where it would hide a leak
+            return Leak(leak.call, Cause.UNKNOWN, leak.in_loss, sign=Sign.MIXUP)
+        return Leak(leak.call, Cause.BY_DESIGN, in_loss=True, sign=Sign.MIXUP)
+
+    def _comes_spoilt(self, call: Call, reference: Trace) -> bool:
+        """Whether padding has changed most of a model's argument. Augmentation changes less."""
+        twins = self._twins(call)
+        is_argument = any(call in model_call.inputs for model_call in reference.model_calls)
+        if not is_argument or call.missing <= 0.5 or not twins.has_padding():
+            return False
+        return not self._differs(twins.own[-1])
 
     def _judged(self, call: Call, reference: Trace, in_model: bool) -> Leak | None:
         twins = self._twins(call)
         batched, in_loss = twins.mixed, not in_model
+        if call.name == "input" and self._comes_spoilt(call, reference):
+            return Leak(batched, Cause.COLLATE, in_loss, self._size(call, reference))
         if call.name == "input" or call.facts.get("is_compiled"):
             return None if in_loss and call.size == 1 else Leak(batched, Cause.UNKNOWN, in_loss)
         if batched.has_nan and not call.has_nan:

@@ -41,6 +41,7 @@ class Call:
     value: np.ndarray | None = None  # all of it, if it is small
     sample: np.ndarray | None = None  # of the values that the output uses, in a reference
     gap: float | None = None  # how far those are from the batch's, or None if not compared
+    missing: float = 0.0  # the share of them that didn't turn up there
     has_nan: bool = False
     gradient: float | None = None  # its largest entry, if there was a backward pass
     reshape: Reshape | None = None  # the last view() or reshape() of it, which is no call itself
@@ -82,6 +83,7 @@ class Trace:
     model_calls: list[ModelCall] = field(default_factory=list)
     outputs: list[Call] = field(default_factory=list)  # the losses, or what the model returned
     model_outputs: dict[Call, np.ndarray | None] = field(default_factory=dict)  # but for scalars
+    returned: list[Call] = field(default_factory=list)  # those of them from an outermost module
     samples: int = 1  # in its batch
     share: float = 1.0  # for a reference: how many times its batch is in the mixed batch
     statistics: dict[str, Any] = field(default_factory=dict)  # of each BatchNorm

@@ -52,14 +52,20 @@ def padding_that_could_win(twins: Twins) -> Leak | None:
     if call.name not in MAXIMA | MINIMA or not call.is_learned or not _matters(call):
         return None
     has_one_shape = len({own.shape for own in twins.own}) == 1
-    is_over_the_length = has_one_shape and len(set(map(input_size, twins.own))) > 1
+    if has_one_shape:
+        is_over_the_length = len(set(map(input_size, twins.own))) > 1
+    else:  # another length remains, as in a Chamfer distance, and its padded rows don't count
+        rows = [each.facts.get("rows") for each in (twins.mixed, *twins.own)]
+        widths = {None if each is None else each.shape[1] for each in rows}
+        is_over_the_length = None not in widths and len(widths) > 1
     if not is_over_the_length or not twins.has_padding() or not twins.have_right_inputs():
         return None
     if any(own.differs(twins.tolerance) or "input" not in own.facts for own in twins.own):
         return None
     sign = 1 if call.name in MAXIMA else -1
     weakest = min((sign * own.facts["input"]).min() for own in twins.own)
-    if (sign * twins.foreign_inputs() > weakest).any():
+    rivals = twins.foreign_inputs() if has_one_shape else twins.foreign_rivals()
+    if (sign * rivals > weakest).any():
         return Leak(twins.mixed, Cause.COULD_WIN)
     return None
 

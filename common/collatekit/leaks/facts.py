@@ -32,6 +32,15 @@ def as_array(x: Tensor) -> np.ndarray | None:
         return None
 
 
+def uneven_dims(x: Tensor) -> list[int]:
+    """Those of dims 0 and 1 along which the first two slices differ."""
+    array = as_array(x)
+    if array is None or array.ndim < 2:  # such as offsets, or the weights of two classes
+        return []
+    dims = [dim for dim in (0, 1) if array.shape[dim] > 1]
+    return [dim for dim in dims if not np.array_equal(array.take(0, dim), array.take(1, dim), True)]
+
+
 def facts_of(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if not args:
@@ -43,6 +52,8 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> dict[
     is_small = args[0].numel() <= _MOST_KEPT
     if is_small and (name in MAXIMA | MINIMA or is_loss(name)):
         facts["input"] = np.unique(as_array(args[0]))  # type: ignore[arg-type]
+    if is_small and name in MAXIMA | MINIMA and "pool" not in name:
+        facts["rows"] = _rows(args, kwargs)
     if is_small and name in MAXIMA | MINIMA | RANKINGS:
         facts["picked"] = _picked(name, args, kwargs, result)
     if is_loss(name):
@@ -50,9 +61,12 @@ def facts_of(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> dict[
     if name == "pad":
         facts["leading"] = [int(size) for size in (args[1:] or [kwargs["pad"]])[0][::2]]
     if name in ATTENTIONS:
-        facts["masks_every_key"] = _masks_every_key(name, args, kwargs)
+        facts |= _of_attention(name, args, kwargs)
+    if name.startswith("conv") and len(args) > 1:
+        facts["is_pointwise"] = all(size == 1 for size in args[1].shape[2:])
     if name in RECURRENT and not isinstance(args[-3], float):  # else it is packed
         facts["bidirectional"], facts["batch_first"] = args[-2:]
+        facts["steps"] = args[0].shape[1 if facts["batch_first"] else 0]
     if name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
         targets, ignored = args[1], kwargs.get("ignore_index", -100)
         counted = targets[targets != ignored]
@@ -81,12 +95,30 @@ def _picked(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> np.nda
     return None if array is None else np.unique(array[np.isfinite(array)])
 
 
-def _masks_every_key(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def _rows(args: Any, kwargs: dict[str, Any]) -> np.ndarray | None:
+    """The input of a max or a min over one dim, with a row for each result."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+    array = as_array(args[0])
+    if not isinstance(dim, int) or array is None or array.ndim == 0 or array.size == 0:
+        return None
+    return np.moveaxis(array, dim, -1).reshape(-1, array.shape[dim]).copy()
+
+
+def _of_attention(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     is_multi_head = name == "multi_head_attention_forward"
     if is_multi_head:
         mask = kwargs.get("key_padding_mask")
     else:
         mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+    keys = args[1] if len(args) > 1 else kwargs["key"]
+    return {
+        "steps": None if keys.is_nested else keys.shape[0 if is_multi_head else -2],
+        "has_mask": mask is not None or kwargs.get("attn_mask") is not None,
+        "masks_every_key": _masks_every_key(mask, is_multi_head),
+    }
+
+
+def _masks_every_key(mask: Tensor | None, is_multi_head: bool) -> bool:
     if mask is None:
         return False
     if mask.is_floating_point():

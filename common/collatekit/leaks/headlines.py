@@ -2,7 +2,7 @@
 
 import math
 
-from .leak import Cause, Leak
+from .leak import Cause, Leak, Sign
 
 
 def headline(leak: Leak, sample: str, mates: str, batch: str, loss: str) -> str:
@@ -10,6 +10,8 @@ def headline(leak: Leak, sample: str, mates: str, batch: str, loss: str) -> str:
     by = _by(leak.size)
     if leak.cause is Cause.BY_DESIGN:
         return f"{loss} crosses the batch by design, so a sample has no loss of its own."
+    if leak.cause is Cause.UNKNOWN and leak.sign is Sign.MIXUP:
+        return "not checked from here on, since it crosses the batch by design."
     if leak.cause is Cause.UNKNOWN:
         return f"not checked from here on. The values of {sample} differ beside {mates}."
     if leak.cause is Cause.COULD_WIN:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .calls import Call, Trace
+from .calls import FLOAT32_ROUNDING, Call, Trace
 
 SAME = 1e-9  # relative. In float64, rounding stays a thousand times below it.
 SAMPLE_SIZE = 2**14  # of a larger result, this many values are looked for
@@ -65,5 +65,6 @@ class Search:
             assert call.sample is not None
             missing[call] = np.minimum(before, gaps(call.sample, ordered))
             call.gap = float(missing[call].max(initial=0))
+            call.missing = float((missing[call] > FLOAT32_ROUNDING).sum() / (len(before) or 1))
             if call.gap <= SAME:
                 del missing[call]

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from .calls import Call, Trace, upstream
-from .leak import Cause, Leak
+from .facts import ATTENTIONS
+from .leak import Cause, Leak, Sign
+from .randomness import RECURRENT
 from .reductions import Twins
 
 
@@ -43,8 +45,13 @@ def past_rotary_embedding(leak: Leak, reference: Trace, mixed: Trace, tolerance:
 
 def with_origin(leak: Leak, references: list[Trace], mixed: Trace, tolerance: float) -> Leak:
     """Look back from a leak for the nearest call that explains why padding gets there."""
+    takes_steps = leak.cause is Cause.MATES and leak.call.name in RECURRENT | ATTENTIONS
+    if takes_steps and Twins(leak.call, references, mixed).runs_along_the_batch():
+        return replace(leak, sign=Sign.ALONG_THE_BATCH)
     if leak.cause is not Cause.PADDING:
         return leak
+    if _has_loose_mask(leak.call, references, mixed):
+        leak = replace(leak, sign=Sign.LOOSE_MASK)
     for call in reversed(upstream([leak.call])):
         twins = Twins(call, references, mixed, tolerance)
         if len(twins.own) < len(references):
@@ -56,6 +63,19 @@ def with_origin(leak: Leak, references: list[Trace], mixed: Trace, tolerance: fl
         if call is not leak.call and not leak.in_loss and _moves_positions(twins):
             return replace(leak, moved_by=call)
     return leak
+
+
+def _has_loose_mask(call: Call, references: list[Trace], mixed: Trace) -> bool:
+    """Whether its input is multiplied by a mask that hides some of the padding, but not all."""
+    products = [source for source in call.inputs if source.name in ("mul", "imul")]
+    for mask in (factor for product in products for factor in product.inputs):
+        if mask.is_learned or mask.value is None or set(np.unique(mask.value)) != {0, 1}:
+            continue
+        twins = Twins(mask, references, mixed)
+        kept = [own.value.sum() for own in twins.own if own.value is not None]
+        if len(kept) == len(references) and mask.value.sum() > twins.shares @ kept + 0.5:
+            return True
+    return False
 
 
 def _moves_positions(twins: Twins) -> bool:

@@ -20,7 +20,7 @@ from .._core.nested import data_of
 from .._core.torch_private import base_of, is_masked
 from . import batch_norm
 from .calls import Call, ModelCall, Reshape, Trace, as_masked
-from .facts import as_array, facts_of, is_loss
+from .facts import as_array, facts_of, is_loss, uneven_dims
 from .matching import SAMPLE_SIZE, Search, as_reals, sampled_positions
 from .model_calls import name_in_script, named_arguments, running_methods
 from .places import Place, locate
@@ -177,6 +177,7 @@ class Recorder(TorchFunctionMode):
             return None
         site, place = self._site("input", (x.dim(), x.dtype))
         call = Call("input", site, 0, place, [], _shape_of(x), is_learned=False)
+        call.facts["uneven_dims"] = uneven_dims(x)
         self._keep(call, x)
         return call
 
@@ -309,12 +310,14 @@ class Recorder(TorchFunctionMode):
         has_weights = next(module.parameters(), None) is not None
         for x in outputs if has_weights else ():
             if call := self._makers.get(x):
-                self._note_model_output(call, x, keeps_values=len(self._running) == 1)
+                self._note_model_output(call, x, is_outermost=len(self._running) == 1)
 
-    def _note_model_output(self, call: Call, x: Tensor, keeps_values: bool = True) -> None:
+    def _note_model_output(self, call: Call, x: Tensor, is_outermost: bool = True) -> None:
         if call.size <= 1:
             return
-        values = as_array(x) if keeps_values and call.size <= _LARGEST_OUTPUT else None
+        if is_outermost:
+            self.trace.returned.append(call)
+        values = as_array(x) if is_outermost and call.size <= _LARGEST_OUTPUT else None
         self.trace.model_outputs[call] = None if values is None else values.copy()
 
     def _run_backward(self, outputs: list[Tensor]) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .calls import Call, Trace
+from .facts import MAXIMA
 from .matching import SAME, as_reals, gaps
 
 TOLERANCE = 1e-7
@@ -46,6 +47,21 @@ class Twins:
         own = np.sort(np.concatenate([call.facts["input"] for call in self.own]))
         batched: np.ndarray = self.mixed.facts["input"]
         return batched[gaps(batched, own) > self.tolerance]
+
+    def foreign_rivals(self) -> np.ndarray:
+        """Those of `foreign_inputs` that share a row of a max or a min with a sample's values."""
+        rows = self.mixed.facts["rows"]  # [results, rivals]
+        own = np.sort(np.concatenate([call.facts["input"] for call in self.own]))
+        is_own = gaps(rows.ravel(), own).reshape(rows.shape) <= self.tolerance
+        winners = rows.argmax(1) if self.mixed.name in MAXIMA else rows.argmin(1)
+        shortest = min(call.facts["rows"].shape[1] for call in self.own)
+        is_real = is_own[np.arange(len(rows)), winners] & (is_own.sum(1) >= shortest)
+        rivals: np.ndarray = rows[is_real[:, None] & ~is_own]
+        return rivals
+
+    def runs_along_the_batch(self) -> bool:
+        """For an RNN or an attention. It may, if its number of steps isn't known."""
+        return all(call.facts.get("steps") in (None, trace.samples) for trace, call in self._runs)
 
     def picks_other_values(self) -> bool:
         """Whether its indices, as from a topk, point to other values than without padding."""
