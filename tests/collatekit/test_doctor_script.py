@@ -4,6 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import default_collate
+
+from collatekit.doctor.choosing import Pair
 
 from ..helpers import EXAMPLES, ROOT
 from .doctor_runs import doctor, examine, write_script
@@ -84,6 +88,31 @@ UNCHECKED = {
         },
         "a fixed width",
     ),
+    "frames of a fixed width, beside a field that varies": (
+        {
+            PADDED: "    waves = [x.repeat(8).float() for x in texts]\n"
+            "    frames = torch.stack([F.pad(x, (0, 160 - len(x))).view(40, 4) for x in waves])\n"
+            f"{PADDED}, frames",
+            "for tokens, labels in": "for tokens, labels, frames in",
+            "model(tokens)": "model(tokens) * frames.mean(1)[:, :CLASSES] / 50",
+        },
+        "item 2, which the collate function pads to a fixed width",
+    ),
+    "a second model with a later backward()": (
+        {
+            MODEL: MODEL + "critic = Classifier()\nother = torch.optim.Adam(critic.parameters())\n",
+            "zero_grad()\n": "zero_grad()\n    critic(tokens).sum().backward()\n    other.step()\n",
+        },
+        "the parameters of the optimizer from train.py:65.",
+    ),
+    "a failure between an evaluation and the training": (
+        {MODEL: MODEL + "predictions = [model(x) for x, _ in loader]\nexit(3)\n"},
+        "may train at train.py:66.\nModel and loss: not checked",
+    ),
+    "features that pass through NumPy": (
+        {"model(tokens)": "nn.Linear(3, 3)(torch.tensor(model(tokens).detach().numpy()))"},
+        "If values pass through .numpy()",
+    ),
     "samples of one size": ({LENGTH: "7"}, "the samples all have one size"),
     "a compiled model": ({MODEL: "model = torch.compile(Classifier())\n"}, "the compiled model"),
     "a model compiled in place": ({MODEL: MODEL + "model.compile()\n"}, "the compiled model"),
@@ -101,7 +130,7 @@ UNCHECKED = {
     ),
     "a mean in NumPy": (
         {"self.norm(x)": "x - torch.from_numpy(x.detach().numpy().mean(1, keepdims=True))"},
-        "no recorded torch call made",
+        "looks at the whole batch.\nLoss: not checked",
     ),
     "no step": ({"    loss.backward()\n    optimizer.step()\n": ""}, "without a backward()"),
 }
@@ -215,16 +244,94 @@ def test_under_lightning_a_broken_training_loader_is_examined():
 
 
 @slow
-def test_a_script_that_evaluates_before_it_has_an_optimizer_says_how_to_reach_its_step():
-    evaluation = "for tokens, _ in DataLoader(dataset, 4, collate_fn=collate):\n    model(tokens)\n"
-    edits = {
-        MODEL: MODEL + evaluation,
-        "F.cross_entropy(logits, labels)": "F.cross_entropy(logits / tokens.size(1), labels)",
-    }
-    assert "If it trains later, use --loader 2." in examine("classifier.py", edits)[1]
-    code, report = examine("classifier.py", edits, ["--loader", 2])
+@pytest.mark.parametrize("loader", ["loader", "DataLoader(dataset, 4, collate_fn=collate)"])
+def test_a_script_that_evaluates_before_it_has_an_optimizer_is_followed_to_its_loss(loader):
+    edits = {MODEL: f"{MODEL}for tokens, _ in {loader}:\n    model(tokens)\n"}
+    code, report = examine("classifier.py", edits)
+    assert code == 0, report
+    assert "Loss: no padded position counts." in report
+
+    edits["(logits, labels)"] = "(logits / tokens.size(1), labels)"
+    code, report = examine("classifier.py", edits)
     assert code == 1
     assert "divides by the padded length" in report
+
+
+TWO_MODES = """
+def predict():
+    predictions = [model(tokens) for tokens, _ in loader]
+    NOTE
+def fit_it():
+    model(next(iter(loader))[0]).sum().backward()
+def main(only_predicts):
+    BODY
+main(True)
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("body", "runs_on"),
+    [
+        ("if only_predicts:\n        predict()\n    else:\n        fit_it()", False),
+        ("if only_predicts:\n        predict()\n        return\n    fit_it()", False),
+        ("predict()\n    if not only_predicts:\n        fit_it()", True),
+    ],
+)
+def test_a_script_that_only_predicts_passes_and_runs_on_only_if_it_may_train(body, runs_on, notes):
+    text = write_script("classifier.py").partition("optimizer =")[0]
+    modes = TWO_MODES.replace("NOTE", noting(notes, "saved")).replace("BODY", body)
+    Path("train.py").write_text(text + modes)
+    code, report = doctor("--", "train.py")
+    assert code == 0, report
+    assert notes.exists() == runs_on
+
+
+@slow
+def test_an_optimizer_for_an_unused_or_a_frozen_part_of_the_model_is_no_second_model():
+    parts = (
+        "model.spare = nn.Linear(2, 2)\nmodel.conv.requires_grad_(False)\n"
+        "others = [torch.optim.Adam(part.parameters()) for part in (model.spare, model.conv)]\n"
+    )
+    code, report = examine("classifier.py", {MODEL: MODEL + parts})
+    assert code == 0, report
+
+
+@slow
+def test_a_field_that_the_samples_bring_at_one_size_is_named():
+    edits = {
+        PADDED: PADDED + ", torch.eye(CLASSES)[list(labels)]",
+        "for tokens, labels in": "for tokens, _, labels in",
+    }
+    code, report = examine("classifier.py", edits)
+    assert code == 0, report
+    assert "Compared at two sizes: item 0. Of one size in all samples: item 2." in report
+
+
+def chosen(samples):
+    pair = Pair(dict(enumerate(samples)), default_collate)
+    return [samples[choice.index] for choice in pair.choices]
+
+
+@pytest.mark.parametrize("rare", range(12))
+def test_the_two_samples_have_unlike_labels_even_if_one_label_is_rare(rare):
+    labels = torch.eye(2)[[int(index == rare) for index in range(12)]]
+    short, long = chosen([(torch.ones(3 + index % 6), labels[index]) for index in range(12)])
+    assert len(short[0]) < len(long[0])
+    assert not short[1].equal(long[1])
+
+
+def test_the_two_samples_differ_clearly_in_each_field():
+    lengths = [(10 + index, 20 + index // 2) for index in range(20)]
+    short, long = chosen([(torch.ones(first), torch.ones(second)) for first, second in lengths])
+    assert all(len(theirs) >= 1.3 * len(ours) for ours, theirs in zip(short, long, strict=True))
+
+
+def test_two_images_have_unlike_aspect_ratios():
+    sizes = [(side, side) for side in range(10, 30)] + [(20, 45)]
+    short, long = chosen([torch.ones(3, *size) for size in sizes])
+    assert long.shape == (3, 20, 45)
+    assert short.size(1) < 20
 
 
 @slow

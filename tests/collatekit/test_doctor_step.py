@@ -230,7 +230,7 @@ LEAKS = {
         "classifier.py",
         {
             "model(tokens)": "model(tokens[(tokens != PAD).sum(1).argsort(descending=True)])",
-            "index % CLASSES": "int(index % 17 > 7)",
+            "index % CLASSES": "int(index % 17 == 9)",
         },
         LOSS,
         "Undo any sort",

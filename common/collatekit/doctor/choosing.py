@@ -1,10 +1,12 @@
 """Choose a short and a long sample of a loader, and batch them with its own collate function."""
 
 import copy
+import operator
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import combinations_with_replacement, islice
 from typing import Any
 
 import torch
@@ -23,6 +25,10 @@ from ..leaks.samples import (
     total_size,
 )
 from .seeding import reseed
+from .widths import Field, fields_in
+
+_CLEARLY_LARGER = 1.3  # times
+_CLEARLY_WIDER = 1.5  # one image's aspect ratio over another's
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Choice:
     index: int
     shapes: Shapes  # of the parts of a batch that holds it twice
     own_shapes: Shapes  # of its own parts
-    checksum: float  # to notice if another run of the script gets another sample
+    checksums: list[int]  # of that batch's parts. They show if another run gets another sample.
 
 
 class Pair:
@@ -40,30 +46,16 @@ class Pair:
 
     def __init__(self, samples: dict[int, Any], collate: Callable[[list[Any]], Any]) -> None:
         self._collate, self._candidates = collate, list(samples.values())
-        candidates = []
+        choices = []
         for index, sample in samples.items():
             batch = self._batch_of([sample, sample])
-            choice = Choice(index, shapes_in(batch), shapes_in(sample), _checksum(batch))
-            candidates.append((choice, sample))
-        if not candidates:
+            choices.append(Choice(index, shapes_in(batch), shapes_in(sample), _checksums(batch)))
+        if not choices:
             raise ValueError("the loader has no samples")
-        self.sizes_vary = len({repr(choice.own_shapes) for choice, _ in candidates}) > 1
-        # A collate function may round sizes up. Of the samples that get the same size from it,
-        # the largest has the least padding, so only that one is kept.
-        candidates.sort(key=lambda candidate: total_size(candidate[0].own_shapes))
-        candidates = list({repr(each[0].shapes): each for each in candidates}.values())
-        candidates.sort(key=lambda candidate: total_size(candidate[0].shapes))
-
-        # Not the extremes. The smallest may be too short for the model, and the largest is slow.
-        def merit(pair: tuple[int, int]) -> tuple[int, float]:
-            short, long = pair
-            growth = _growth(candidates[short][0], candidates[long][0])
-            return growth, -abs(short - 0.15 * len(candidates)) - abs(long - 0.75 * len(candidates))
-
-        pairs = [(short, long) for long in range(len(candidates)) for short in range(long + 1)]
-        self.choices, self._samples = zip(
-            *(candidates[i] for i in max(pairs, key=merit)), strict=True
-        )
+        self.sizes_vary = len({repr(choice.own_shapes) for choice in choices}) > 1
+        short, long = _best_pair(choices)
+        self.choices = short, long
+        self._samples = samples[short.index], samples[long.index]
 
     def batch(self, which: list[int]) -> Any:
         """A batch with the short sample for each 0, and the long one for each 1."""
@@ -78,10 +70,13 @@ class Pair:
                     rows[place].append(x[0].detach().to("cpu", copy=True))
         return list(rows.values())
 
+    def widths(self) -> list[Field]:
+        return fields_in(self._candidates, self._batch_of)
+
     def has_random_collate(self) -> bool:
         first = self.batch([0, 0])
         second = self._batch_of([self._samples[0]] * 2, seed=1)
-        return _checksum(first) != _checksum(second)
+        return _checksums(first) != _checksums(second)
 
     def _batch_of(self, samples: list[Any], seed: int = 0) -> Any:
         reseed()
@@ -126,15 +121,51 @@ def _copy(sample: Any) -> Any:
         return sample
 
 
-def _checksum(batch: Any) -> float:
-    total = 0.0
+def _checksums(batch: Any) -> list[int]:
+    checksums = []
     for leaf in leaves(batch):
-        if isinstance(leaf, str):
-            total += sum(leaf.encode(errors="replace"))
+        if isinstance(leaf, str | int):
+            checksums.append(zlib.crc32(str(leaf).encode(errors="replace")))
         for x in tensors_in_object(leaf):
             if x.layout == torch.strided and not x.is_nested:
-                total += x.detach().cpu().to(torch.complex128).abs().nan_to_num(0, 0).sum().item()
-    return total
+                values = x.detach().cpu().to(torch.complex128).numpy(force=True)
+                checksums.append(zlib.crc32(values.tobytes()))
+    return checksums
+
+
+def _best_pair(choices: list[Choice]) -> tuple[Choice, Choice]:
+    # A collate function may round sizes up. Of the samples that get the same size from it,
+    # the largest have the least padding, so only those are kept.
+    choices = sorted(choices, key=lambda choice: total_size(choice.own_shapes))
+    largest = {repr(choice.shapes): choice for choice in choices}
+    sizes = sorted(largest, key=lambda size: total_size(largest[size].shapes))
+    kept = [c for c in reversed(choices) if c.own_shapes == largest[repr(c.shapes)].own_shapes]
+    ranks = {choice.index: sizes.index(repr(choice.shapes)) for choice in kept}
+    kept.sort(key=lambda choice: ranks[choice.index])
+
+    def merit(pair: tuple[Choice, Choice]) -> tuple[float, ...]:
+        short, long = pair
+        # With equal labels, a prediction that meets the other sample's label would go unnoticed.
+        unlike_parts = sum(map(operator.ne, short.checksums, long.checksums))
+        factors = _factors(short, long)
+        # A model that resizes its images by itself gives those of one aspect ratio one size.
+        unlike_aspects = sum(max(part) >= _CLEARLY_WIDER * min(part) for part in factors if part)
+        clearly_larger = sum(factor >= _CLEARLY_LARGER for part in factors for factor in part)
+        # Not the extremes. The smallest may be too short for the model, and the largest is slow.
+        distance = abs(ranks[short.index] - 0.15 * len(sizes))
+        distance += abs(ranks[long.index] - 0.75 * len(sizes))
+        return _growth(short, long), unlike_parts, unlike_aspects, clearly_larger, -distance
+
+    return max(combinations_with_replacement(kept, 2), key=merit)
+
+
+def _factors(short: Choice, long: Choice) -> list[list[float]]:
+    """For each part of a batch, how many times larger `long` is in the dims that differ."""
+    factors = []
+    for ours, theirs in zip(short.shapes, long.shapes, strict=False):
+        sizes = zip(ours, theirs, strict=False)
+        factors.append([other / own for own, other in sizes if own and own != other])
+    return factors
 
 
 def _growth(short: Choice, long: Choice) -> int:

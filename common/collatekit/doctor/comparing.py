@@ -31,7 +31,9 @@ def first_step(
 def examine_step(script: Script, first: Step | Stopped | None) -> Verdict:
     """`first` is what came of the `first_step` with copies of the long sample."""
     try:
-        plan, mixed = _mixed_step(script, _as_step(first, "in float64, on copies of one sample"))
+        plan, mixed = _mixed_step(
+            script, _as_step(first, "in float64, on a batch that repeats one sample")
+        )
     except _NotChecked as reason:
         return not_checked(str(reason))
     # The plan has come back with the references, which now know what turned up in the batch.
@@ -86,7 +88,7 @@ def _mixed_step(script: Script, long: Step) -> tuple[Plan, Step]:
 
     plan = replace(plan, samples=[SHORT] * size, earlier=[long.trace])
     outcome = script.run(plan, "with a short one")
-    short = _as_step(outcome, f"on copies of sample {long.choices[SHORT].index}")
+    short = _as_step(outcome, f"on a batch that repeats sample {long.choices[SHORT].index}")
     _require_same_start(long, short)
     _require_two_shapes(long, short)
 
@@ -138,8 +140,10 @@ def _require_two_shapes(long: Step, short: Step) -> None:
         if twin is None or twin.shape != call.shape:
             return
     raise _NotChecked(
-        "the step gives a short and a long sample one size, as by padding to a fixed width. For "
-        "this check, pad to the longest in the batch."
+        "every tensor that leads to the result has the same shape for a short sample as for a long "
+        "one. If the step pads to a fixed width, pad to the longest in the batch for this check. "
+        "If values pass through .numpy(), .tolist() or .item(), the doctor loses track of them "
+        "there, so keep them in tensors."
     )
 
 

@@ -64,7 +64,7 @@ class PaddingCount:
                 continue
             side, filler = match
             named = path if _is_named(path) or not _is_named(source) else source
-            padding = self.by_name.setdefault(_name(named), Padding())
+            padding = self.by_name.setdefault(field_name(named), Padding())
             padding.total += data.numel()
             padding.padded += filler.numel()
             if filler.numel():
@@ -82,13 +82,13 @@ class PaddingCount:
             shapes = self.shapes[:MOST_SHAPES]
             if len(self.shapes) > MOST_SHAPES:
                 shapes.append(f"{len(self.shapes) - MOST_SHAPES} more")
-            return f"The first holds {_joined(shapes)}."
+            return f"The first holds {joined(shapes)}."
         parts = []
         for name, padding in padded.items():
             side = " on the left" if padding.sides == {"left"} else ""
             parts.append(f"{name}{side} with {_values(padding)}")
         share = sum(p.padded for p in padded.values()) / sum(p.total for p in padded.values())
-        return f"Your collate pads {_joined(parts)}; {share:.0%} of the positions are padding."
+        return f"Your collate pads {joined(parts)}; {share:.0%} of the positions are padding."
 
     def note_targets(self, found: Findings) -> None:
         for name, padding in self.by_name.items():
@@ -173,7 +173,7 @@ def _is_named(path: Path) -> bool:
     return any(isinstance(key, str) for key in path)
 
 
-def _name(path: Path) -> str:
+def field_name(path: Path) -> str:
     if _is_named(path):
         return f'"{dotted(path)}"'
     return f"item {dotted(path)}" if path else "the samples"
@@ -186,7 +186,7 @@ def _values(padding: Padding) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _joined(parts: list[str]) -> str:
+def joined(parts: list[str]) -> str:
     if len(parts) == 1:
         return parts[0]
     return f"{', '.join(parts[:-1])} and {parts[-1]}"

@@ -36,7 +36,7 @@ def diagnose_script(command: list[str], job: LoaderJob) -> tuple[int, str]:
 
 def _with_model(script: Script, job: LoaderJob, loader: LoaderReport) -> tuple[int, str]:
     loaders = [loader]
-    verdict = _examine_step_and_its_loaders(script, job, loaders)
+    verdict = _examine_steps(script, job, loaders)
     lines = []
     for loader in loaders:
         lines += [loader.heading, loader.without_advice, ""]
@@ -47,15 +47,30 @@ def _with_model(script: Script, job: LoaderJob, loader: LoaderReport) -> tuple[i
     return code, "\n".join(lines)
 
 
-def _examine_step_and_its_loaders(
-    script: Script, job: LoaderJob, loaders: list[LoaderReport]
-) -> Verdict:
+def _examine_steps(script: Script, job: LoaderJob, loaders: list[LoaderReport]) -> Verdict:
     """It adds to `loaders`. The step may have another than the first, as after a validation."""
     if not loaders[0].works:
         return _tried_advice(script, loaders[0])
-    step = first_step(script, Plan([LONG, LONG], first_loader=job.number))
+    plan = Plan([LONG, LONG], first_loader=job.number)
+    step = first_step(script, plan)
+    verdict = _examine_with_loaders(script, job, loaders, step)
+    if verdict.code == FOUND or not isinstance(step, Step) or not step.training_ahead:
+        return verdict
+
+    line = step.training_ahead
+    step = first_step(script, replace(plan, awaits_backward=True), "on to the training step")
+    if step is None:  # it has ended without training
+        return verdict
+    training = _examine_with_loaders(script, job, loaders, step)
+    lines = [*verdict.lines, "", f"After them, the script may train at {line}.", *training.lines]
+    return Verdict(training.code or verdict.code, lines)
+
+
+def _examine_with_loaders(
+    script: Script, job: LoaderJob, loaders: list[LoaderReport], step: Step | Stopped | None
+) -> Verdict:
     for number in step.loaders if step else ():
-        if number == job.number:
+        if any(loader.number == number for loader in loaders):
             continue
         loader = script.run(replace(job, number=number), f"to examine loader {number}, the step's")
         if not isinstance(loader, LoaderReport):

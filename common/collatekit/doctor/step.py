@@ -19,10 +19,13 @@ from .._core.nested import data_of
 from ..cure import Remedy
 from ..leaks import Recorder, Trace
 from ..leaks.precision import wake
+from .ahead import training_ahead
 from .choosing import Choice, Pair, collates, draw_samples
 from .curing import StandIns
+from .optimizers import Optimizers
 from .predicting import Predictions
 from .seeding import reseed
+from .widths import Field
 
 SHORT, LONG = 0, 1
 # Each pass over a loader ends after so many batches, so that a validation before training is quick.
@@ -53,6 +56,7 @@ class Plan:
     # Which passes over a loader get it, once that is known. The others get what they got before.
     training_passes: list[int] | None = None
     first_loader: int = 1  # the script's predictions for earlier ones are passed over
+    awaits_backward: bool = False  # all of its predictions are passed over
     collate: Any = None  # in place of that loader's own, and of any other that fails
     remedies: list[Remedy] = field(default_factory=list)  # the models to wrap in `masked`
 
@@ -74,7 +78,10 @@ class Step:
     has_random_collate: bool
     has_loss: bool
     is_compiled: bool
+    training_ahead: str  # the line that may train, after a step without a loss
+    other_optimizers: list[str]  # the lines that made those which this loss doesn't train
     fields: list[list[torch.Tensor]]  # of further samples, to tell a pad value from real ones
+    widths: list[Field]
 
 
 @dataclass(eq=False)
@@ -100,7 +107,9 @@ class Watcher:
         self._feeding: list[_Pass] = []  # those that gave the last batches, the latest last
         self._has_run_a_module = False  # on those batches
         self._predictions = Predictions()
-        self._has_optimizer = self._is_compiled = self._repeats_draws = False
+        self._awaits_backward = plan.awaits_backward  # as it does once it has an optimizer
+        self._optimizers = Optimizers()
+        self._is_compiled = self._repeats_draws = False
         self._unbatched = False
         self._draws = 0
         self._woken: set[nn.Module] = set()
@@ -195,8 +204,10 @@ class Watcher:
         torch.autograd.backward = self._backward
         trace = self._recorder.finish(outputs, len(self.plan.samples))
         with self._collating():
+            other_optimizers = self._optimizers.left_out(self._woken)
             has_random_collate = any(pair.has_random_collate() for pair in pairs)
             fields = [rows for pair in pairs if self.plan.is_mixed for rows in pair.fields()]
+            widths = pair.widths() if self.plan.is_mixed else []
         return Step(
             plan=self.plan,
             trace=trace,
@@ -207,7 +218,10 @@ class Watcher:
             has_random_collate=has_random_collate,
             has_loss=has_loss,
             is_compiled=self._is_compiled,
+            training_ahead="" if has_loss else training_ahead(),
+            other_optimizers=other_optimizers,
             fields=fields,
+            widths=widths,
         )
 
     def _at_backward(self, tensors: Any, *_: Any, **__: Any) -> NoReturn:
@@ -226,9 +240,10 @@ class Watcher:
 
         @wraps(create)
         def noting(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            self._has_optimizer = True
+            self._awaits_backward = True
             self._predictions.clear()
             create(optimizer, *args, **kwargs)
+            self._optimizers.add(optimizer)
 
         torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign,assignment]
 
@@ -246,7 +261,7 @@ class Watcher:
                 wake(module.parameters())
 
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._has_optimizer or not self._recorder.is_on or self._recorder.is_inside_a_module:
+        if self._awaits_backward or not self._recorder.is_on or self._recorder.is_inside_a_module:
             return
         has_weights = next(module.parameters(), None) is not None
         if has_weights and self._feeding[-1].loader >= self.plan.first_loader:
@@ -256,7 +271,7 @@ class Watcher:
             self.end_prediction()
 
     def end_prediction(self) -> None:
-        """A script with no optimizer only predicts. Its step ends when it is done with a batch."""
+        """Without an optimizer, a script's step ends when it is done with a batch."""
         if self._predictions.calls:
             self._finish(self._step_to(self._predictions.tensors(), has_loss=False))
 

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 from ..leaks import Cause, Leak, describe
+from ..leaks.calls import upstream
 from ..leaks.fixed_width import padded_to_fixed_width
 from ..leaks.headlines import headline
 from .choosing import Choice
+from .padding import joined
 from .step import Step
+from .widths import Field
 
 PASSED, FOUND, NOT_CHECKED = 0, 1, 2  # the exit codes
 
@@ -33,12 +36,13 @@ def judged(leaks: list[Leak], step: Step) -> Verdict:
     for leak in in_loss:
         lines += _paragraph(f"Loss: {_headline(leak, step)}", leak)
     if not step.has_loss:
-        lines.append(
-            "The script had made no optimizer, so it was stopped after its first predictions. "
-            f"If it trains later, use --loader {max(step.loaders) + 1}."
-        )
+        lines.append("These are the script's first predictions. It had made no optimizer by then.")
+    elif not in_loss and any(leak.cause is Cause.UNKNOWN for leak in in_model):
+        lines.append("Loss: not checked, because it comes after that line.")
     elif not in_loss:
         lines.append("Loss: no padded position counts.")
+    if not leaks:
+        lines += _compared_fields(step)
     unchecked = _unchecked_parts(step)
     lines += [f"Not checked: {part}" for part in unchecked]
 
@@ -52,6 +56,11 @@ def _unchecked_parts(step: Step) -> list[str]:
     parts = []
     if step.is_compiled:
         parts.append("the compiled model. It ran without torch.compile here.")
+    for line in step.other_optimizers:
+        parts.append(
+            f"the parameters of the optimizer from {line}. They take no part in the first "
+            "backward(), and nothing after it is run. To check them, put their step first."
+        )
     short, long = step.plan.earlier
     shapes = step.choices[0].own_shapes, step.choices[1].own_shapes
     if call := padded_to_fixed_width(short, long, shapes):
@@ -60,7 +69,34 @@ def _unchecked_parts(step: Step) -> list[str]:
             "that padding alone too. For this check, pad to the longest in the batch.\n"
             f"  {call.place.users_line or call.place.line}"
         )
+    elif names := [field.name for field in _of_one_size(step) if field.is_filled_up]:
+        parts.append(
+            f"{joined(names)}, which the collate function pads to a fixed width. A sample has that "
+            "padding alone too. For this check, pad to the longest in the batch."
+        )
     return parts
+
+
+def _compared_fields(step: Step) -> list[str]:
+    """A dataset may pad a field itself, and that looks like any other field of one size."""
+    varying = [field.name for field in step.widths if field.varies]
+    fixed = [field.name for field in _of_one_size(step) if not field.is_filled_up]
+    if not varying or not fixed:
+        return []
+    return [
+        f"Compared at two sizes: {joined(varying)}. Of one size in all samples: {joined(fixed)}. "
+        "If the dataset pads there, that padding wasn't checked."
+    ]
+
+
+def _of_one_size(step: Step) -> list[Field]:
+    """But for those that the step doesn't use. Its batch may have another number of samples."""
+    used = [call.shape for call in upstream(step.trace.outputs) if call.name == "input"]
+
+    def is_used(field: Field) -> bool:
+        return any(len(shape) == len(field.shape) and max(field.shape) in shape for shape in used)
+
+    return [field for field in step.widths if not field.varies and is_used(field)]
 
 
 def _paragraph(first_line: str, leak: Leak) -> list[str]:
