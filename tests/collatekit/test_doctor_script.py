@@ -349,4 +349,9 @@ def test_a_framework_passes_when_it_is_really_launched(script):
 def test_our_examples_pass(example, monkeypatch):
     monkeypatch.chdir(ROOT)
     code, report = doctor("--", "-m", f"{example}.fixed", "--limit", 64)
-    assert code == 0, report
+    if example == "sparse_tuples":  # it trains a second model afterwards, as a baseline
+        assert code == 2, report
+        assert report.count("Not checked") == 1
+        assert "Loss: no padded position counts.\nNot checked: the parameters of the opt" in report
+    else:
+        assert code == 0, report
