@@ -250,7 +250,7 @@ CURED = {
             "noisy, mask):": "noisy, mask, lengths):",
             "(clean), mask)": "(clean), mask, lengths)",
         },
-        '{"noisy": "lengths", "mask": "lengths"}',
+        '{"noisy": "mask"}',
     ),
     "images, under Lightning": ("images.py", PLAIN_MASK, 'system, masks={"pixels": "mask"}'),
     "a part, under Lightning": ("images.py", PLAIN_MASK | IN_A_DICT | A_PART, "system.net = "),

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 # These stay when the padding is gone.
 _NOT_FROM_PADDING = {Cause.MATES, Cause.DOCUMENTS, Cause.ROWS_MIXED_UP, Cause.INVERTED_MASK}
-_NOT_FROM_PADDING |= {Cause.BY_DESIGN, Cause.UNKNOWN}
+_NOT_FROM_PADDING |= {Cause.BY_DESIGN, Cause.UNKNOWN, Cause.COLLATE}
 
 
 @dataclass
