@@ -134,8 +134,9 @@ def test_a_script_sees_its_own_writes_and_the_disk_stays_as_it_was(project, tmp_
                 torch.save(net, file)
             os.replace(file.name, f"{folder}/replaced.pt")
             assert is_net(torch.load(f"{folder}/replaced.pt", weights_only=False))
-            torch.jit.trace(net, torch.ones(2)).save(f"{folder}/traced.pt")
-            assert is_net(torch.jit.load(f"{folder}/traced.pt"))
+            if hasattr(torch.jit, "save"):
+                torch.jit.trace(net, torch.ones(2)).save(f"{folder}/traced.pt")
+                assert is_net(torch.jit.load(f"{folder}/traced.pt"))
             np.save(f"{folder}/features.npy", [1, 2])
             assert np.load(f"{folder}/features.npy", mmap_mode="r").tolist() == [1, 2]
             np.savetxt(f"{folder}/scores.csv", [3, 4])

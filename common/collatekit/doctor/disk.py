@@ -59,14 +59,16 @@ def protect_files(folder: Path) -> None:
         torch.save: disk.saver(torch.save, 1),
         torch.load: disk.loader(torch.load),
         torch.export.save: disk.saver(torch.export.save, 1),
-        torch.jit.save: disk.saver(torch.jit.save, 1),
-        torch.jit.load: disk.loader(torch.jit.load),
         # These keep the real open() in a table of their own.
         np.savetxt: disk.saver(np.savetxt, 0),
         np.loadtxt: disk.loader(np.loadtxt),
         np.genfromtxt: disk.loader(np.genfromtxt),
     }
-    savers: list[Any] = [torch.jit.ScriptModule, torch.jit.RecursiveScriptModule]
+    savers: list[Any] = []
+    if hasattr(torch.jit, "save"):  # which torch 2.16 has dropped
+        patches[torch.jit.save] = disk.saver(torch.jit.save, 1)
+        patches[torch.jit.load] = disk.loader(torch.jit.load)
+        savers += [torch.jit.ScriptModule, torch.jit.RecursiveScriptModule]
     if importlib.util.find_spec("safetensors"):
         safetensors = importlib.import_module("safetensors")
         patches[safetensors.serialize_file] = disk.saver(safetensors.serialize_file, 1)

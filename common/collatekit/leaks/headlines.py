@@ -11,9 +11,9 @@ def headline(leak: Leak, sample: str, mates: str, batch: str, loss: str) -> str:
     if leak.cause is Cause.BY_DESIGN:
         return f"{loss} crosses the batch by design, so a sample has no loss of its own."
     if leak.cause is Cause.UNKNOWN and leak.sign is Sign.MIXUP:
-        return "not checked from here on, since it crosses the batch by design."
+        return "not checked past the line below, which crosses the batch by design."
     if leak.cause is Cause.UNKNOWN:
-        return f"not checked from here on. The values of {sample} differ beside {mates}."
+        return f"not checked past the line below. The values of {sample} differ beside {mates}."
     if leak.cause is Cause.COULD_WIN:
         return f"padding can change the result, though it doesn't for {batch}."
     if leak.cause is Cause.STATISTICS:

@@ -33,7 +33,8 @@ def always(monkeypatch):
 
 
 def flops(model, *batches):
-    with FlopCounterMode(display=False) as counter:
+    """Without gradients, since the counter's hooks on them would have every tensor written."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(*batches)
     return counter.get_total_flops()
 

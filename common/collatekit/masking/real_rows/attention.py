@@ -15,7 +15,7 @@ from ..axes import Axes
 from ..samples import samples_of
 from ..table import Func, row_rule
 from ..tensor import Ragged, axes_of
-from .deferred import can_defer, from_rows, is_deferred, rows_of, written
+from .deferred import can_defer, from_rows, rows_of, written
 from .layout import Layout, join_samples, layout_of, split_samples
 from .rules import broadcasts_to, is_plain, layout_to_start
 
@@ -35,7 +35,10 @@ def attention(
     **options: Any,
 ) -> Tensor | None:
     """For tensors of the shape [B, H, L, D]."""
-    if not is_deferred(query) or query.dim() != 4 or not is_plain(args, options):
+    if not can_defer() or query.dim() != 4 or not is_plain(args, options):
+        return None
+    heads, depth = query.shape[1], query.shape[3]
+    if layout_to_start(query, heads * depth * key.shape[-2]) is None:
         return None
     layouts = _layouts(query, key, value, dims=(0, 2))
     if layouts is None:
