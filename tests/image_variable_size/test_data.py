@@ -180,5 +180,5 @@ def test_a_stock_net_trains_on_128_channels_and_predicts(tmp_path, capsys):
     assert len(capsys.readouterr().out.split()) == 3
     with pytest.raises(UserError, match="no conv net"):
         fixed.main(flags(*options, "--model", "vit_b_16"))
-    with pytest.raises(UserError, match="too small for this net"):
+    with pytest.raises(UserError, match="too small for this model"):
         StockNet("squeezenet1_1", 3, 2)(torch.ones(1, 3, 8, 8))

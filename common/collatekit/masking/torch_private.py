@@ -101,8 +101,14 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def has_hooks(modules: list[nn.Module]) -> bool:
-    """They can be added publicly, but not listed."""
-    return bool(nn.modules.module._has_any_global_hook()) or any(
+    """They can be added publicly, but not listed.
+
+    Torch's own `_has_any_global_hook` stays true after a hook `with_kwargs` has been removed.
+    """
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    if any(getattr(nn.modules.module, f"_global_{kind}") for kind in kinds):
+        return True
+    return any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
         for m in modules
     )

@@ -444,3 +444,12 @@ def test_ever_new_shapes_stop_being_compiled_and_the_warning_says_how_to_have_fe
     with pytest.warns(UserWarning, match=r"BucketBatchSampler\(shapes=8\)"):
         assert_as_uncompiled(small_net(), data, {"backend": backend})
     assert (backend.graphs, backend.calls) == (2, 3)
+
+
+@pytest.mark.filterwarnings("error:masked")
+def test_a_global_hook_that_was_removed_does_not_stop_compiling():
+    hook = nn.modules.module.register_module_forward_hook(lambda *_: None, with_kwargs=True)
+    hook.remove()  # as check_invariance does
+    model, samples = nn.Linear(4, 4).double(), sequences()
+    together = masked(model, compile=TRACED)(pad_time(samples)).unbind()
+    torch.testing.assert_close(together, [model(sample) for sample in samples])
