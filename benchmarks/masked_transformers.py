@@ -21,7 +21,7 @@ from collatekit import MicroBatches, Pad, masked
 
 from .masked_speed import medians
 
-BATCH_SIZE, WORDS, PARTS, ROUNDS = 32, 8000, 4, 5
+BATCH_SIZE, WORDS, PARTS, ROUNDS = 32, 8000, 4, 9
 CONFIGS = {
     "BERT, width 768": transformers.BertConfig(vocab_size=WORDS, num_hidden_layers=2),
     "GPT-2, width 768": transformers.GPT2Config(

@@ -451,5 +451,5 @@ def test_a_global_hook_that_was_removed_does_not_stop_compiling():
     hook = nn.modules.module.register_module_forward_hook(lambda *_: None, with_kwargs=True)
     hook.remove()  # as check_invariance does
     model, samples = nn.Linear(4, 4).double(), sequences()
-    together = masked(model, compile=TRACED)(pad_time(samples)).unbind()
+    together = masked(model, compile=TRACED)(Pad()(samples)).unbind()
     torch.testing.assert_close(together, [model(sample) for sample in samples])
