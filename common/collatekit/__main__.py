@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except (Exception, SystemExit) as error:  # the user's module may raise anything
         code, report = 2, f"error: {args.target}: {type(error).__name__}: {error}\n{OTHER_WAYS}"
+        if command:  # a script fails in a process of its own, so this is our fault
+            report = f"error: the doctor has a bug, and checked nothing.\n{traceback.format_exc()}"
     if hasattr(sys.stdout, "reconfigure"):  # an escape is the same key to Python, when pasted
         sys.stdout.reconfigure(errors="backslashreplace")
     print(report, file=sys.stderr if report.startswith("error:") else sys.stdout)

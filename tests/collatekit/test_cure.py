@@ -237,6 +237,12 @@ CURED = {
         '{"tokens": 0}',
     ),
     "a teacher too": ("classifier.py", LEAKY | TEACHER, "teacher = masked(teacher, "),
+    "a deep model": (
+        "classifier.py",
+        LEAKY
+        | {"x = self.norm(x)": "for _ in range(200):\n            x = x + self.norm(x) / 200"},
+        '{"tokens": 0}',
+    ),
     "a refusal": (
         "classifier.py",
         {"/ lengths[:, None]": "/ float(x.size(1))"},

@@ -355,3 +355,10 @@ def test_our_examples_pass(example, monkeypatch):
         assert "Loss: no padded position counts.\nNot checked: the parameters of the opt" in report
     else:
         assert code == 0, report
+
+
+def test_a_bug_in_the_doctor_is_not_taken_for_a_finding(monkeypatch, capsys):
+    monkeypatch.setattr("collatekit.doctor.runs.Script.run", lambda *arguments: 1 / 0)
+    code, _ = examine("classifier.py", forked=False)
+    assert code == 2
+    assert re.search("the doctor has a bug.*ZeroDivisionError", capsys.readouterr().err, re.DOTALL)

@@ -32,11 +32,21 @@ class Evidence:
 
 @dataclass
 class Remedy:
-    """One line for the user's script."""
+    """One line for the user's script.
 
-    call: ModelCall  # the model's first in the mixed batch
+    It holds no `ModelCall`, since pickle would have to recurse through every layer behind one.
+    """
+
+    model: int  # these four are as in `ModelCall`
+    kind: str
+    path: str
+    variable: str
     masks: Masks | None
     alone: str | list[str] | None = None
+
+    @classmethod
+    def for_call(cls, call: ModelCall, masks: Masks | None) -> "Remedy":
+        return cls(call.model, call.kind, call.path, call.variable, masks)
 
     def wrapped(self, model: nn.Module) -> nn.Module:
         from ..masking import masked
@@ -56,7 +66,7 @@ class Remedy:
         return run()
 
     def __str__(self) -> str:
-        arguments = [self.call.variable]
+        arguments = [self.variable]
         if self.masks:
             arguments.append(f"masks={self.masks!r}".replace("'", '"'))
         if self.alone is not None:
@@ -76,7 +86,7 @@ def remedies_for(evidence: Evidence) -> list[Remedy]:
         alone = [each.arguments for each in own if each]
         masks = find_masks(alone, call.arguments, evidence.mixed.samples, evidence.fields)
         _require_a_direct_call(call, masks, evidence.mixed)
-        remedies.append(Remedy(call, masks))
+        remedies.append(Remedy.for_call(call, masks))
     return remedies
 
 

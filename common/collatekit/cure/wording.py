@@ -7,11 +7,11 @@ _LIBRARY = __name__.rsplit(".", 2)[0]  # the folder may be a copy, inside anothe
 
 
 def cured(remedies: list[Remedy]) -> list[str]:
-    kinds = " and ".join(dict.fromkeys(remedy.call.kind for remedy in remedies))
+    kinds = " and ".join(dict.fromkeys(remedy.kind for remedy in remedies))
     return [
         f"masked was tried, and cures it. Paste this where you have made your {kinds}:",
         f"  from {_LIBRARY} import masked",
-        *(f"  {remedy.call.variable} = {remedy}" for remedy in remedies),
+        *(f"  {remedy.variable} = {remedy}" for remedy in remedies),
     ]
 
 

@@ -52,7 +52,7 @@ def _try_masked(script: Script, plan: Plan, evidence: Evidence) -> list[str]:
         remedies = remedies_for(evidence)
     except NotTried as reason:
         return wording.not_tried(reason)
-    models = {remedy.call.model for remedy in remedies}
+    models = {remedy.model for remedy in remedies}
     sites = {call.site for call in evidence.mixed.model_calls if call.model in models}
     for reference in plan.earlier:
         reference.take_whole(sites)

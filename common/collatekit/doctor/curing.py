@@ -15,7 +15,7 @@ class StandIns:
     def __init__(
         self, remedies: list[Remedy], recorder: Recorder, give_up: Callable[[str], NoReturn]
     ) -> None:
-        self._remedies = {remedy.call.model: remedy for remedy in remedies}
+        self._remedies = {remedy.model: remedy for remedy in remedies}
         self._recorder, self._give_up = recorder, give_up
         self._models: list[nn.Module] | None = None  # in the order of their first calls
         self._call = nn.Module.__call__

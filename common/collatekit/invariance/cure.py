@@ -28,7 +28,8 @@ def try_masked(
         calls = leaking_models(evidence)
         if [call.path for call in calls] != [""]:
             return wording.not_tried(reason)
-        remedies, forward = [Remedy(calls[0], masks=None)], _with_padded_arguments(forward)
+        remedies = [Remedy.for_call(calls[0], masks=None)]
+        forward = _with_padded_arguments(forward)
 
     def check_masked() -> InvarianceReport:
         with _standing_in(model, remedies) as stand_in:
@@ -55,7 +56,7 @@ def _standing_in(model: nn.Module, remedies: list[Remedy]) -> Iterator[nn.Module
     with ExitStack() as stack:
         stand_in = model
         for remedy in remedies:
-            path = remedy.call.path
+            path = remedy.path
             part = model.get_submodule(path)
             if path:
                 stack.callback(model.set_submodule, path, part)
