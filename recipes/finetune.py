@@ -47,9 +47,11 @@ def make_loaders(samples: Any, model: Any) -> dict[str, DataLoader[Any]]:
     pad = Collate(rules, plain=True, masks={"input_ids": "attention_mask"})
     buckets = BucketBatchSampler(lengths, budget=BUDGET)
     rows = PackBatchSampler(lengths, budget=BUDGET)
+    order = torch.randperm(len(samples)).tolist()  # shuffled once, so that two ways can share it
+    padded = DataLoader(samples, BATCH_SIZE, sampler=order, collate_fn=pad)
     return {
-        "padded": DataLoader(samples, BATCH_SIZE, shuffle=True, collate_fn=pad),
-        "masked": DataLoader(samples, BATCH_SIZE, shuffle=True, collate_fn=pad),
+        "padded": padded,
+        "masked": padded,
         "token budget": DataLoader(samples, batch_sampler=buckets, collate_fn=pad),
         "packed": DataLoader(samples, batch_sampler=rows, collate_fn=PackedCollator(model)),
     }
