@@ -130,7 +130,7 @@ UNCHECKED = {
     ),
     "a mean in NumPy": (
         {"self.norm(x)": "x - torch.from_numpy(x.detach().numpy().mean(1, keepdims=True))"},
-        "looks at the whole batch.\nLoss: not checked",
+        "come from NumPy or TorchScript.\nLoss: not checked",
     ),
     "no step": ({"    loss.backward()\n    optimizer.step()\n": ""}, "without a backward()"),
 }
