@@ -480,3 +480,18 @@ def test_a_contrastive_loss_is_said_to_cross_the_batch_by_design():
     code, report = examine("classifier.py", {LOSS: loss})
     assert code == 0, report
     assert "Loss: it crosses the batch by design" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "size"), [("train", ""), ("eval", r" by [\d.]+%")])
+def test_no_size_is_given_that_rests_on_a_stack_of_fixed_statistics(mode, size):
+    edits = {
+        "nn.LayerNorm(WIDTH)": "nn.Sequential(nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH))",
+        "self.norm(x)": "self.norm(x.mT).mT",
+        "Classifier()": f"Classifier().{mode}()",
+        MEAN: "x.mean(1)",
+    }
+    code, report = examine("classifier.py", edits)
+    assert code == 1, report
+    assert re.search(f"moves{size} beside", report), report
+    assert ("moves BatchNorm's statistics by" in report) == (mode == "train")

@@ -161,8 +161,9 @@ def describe(leak: Leak) -> list[str]:
     if leak.wrong_pad_id:
         expecting, pad_id = leak.wrong_pad_id
         lines += _on_pad_id(call, expecting, pad_id)
-        if expecting.name != "embedding":  # whose padding_idx gives zeros, but masks nothing
+        if expecting.name != "embedding":
             return lines
+        lines.append("An embedding's padding_idx only gives zeros, so you may need a mask too.")
     fix = _fix(leak)
     reshape = _reshape_before(call) if leak.is_fault else None
     if reshape and reshape.swaps_sizes and leak.cause is Cause.PADDING and not leak.in_loss:

@@ -211,7 +211,7 @@ class _Examination:
         users = [self._twins(user) for user in reference.users_of(call) if self.mixed.at(user.site)]
         return bool(users) and all(map(self._twins(call).padding_cancels_in, users))
 
-    def _size(self, call: Call, reference: Trace) -> float:
+    def _size(self, call: Call, reference: Trace) -> float | None:
         mates = [trace for trace in self.references if trace is not reference]
         return sizing.change_in_output(call, reference, mates, self.mixed)
 

@@ -11,8 +11,14 @@ _UNCHANGED = 1e-7  # relative
 _MASK_VALUE = 1e30  # and anything larger
 
 
-def change_in_output(root: Call, reference: Trace, mates: list[Trace], mixed: Trace) -> float:
-    """Relative to its size, in the last model output that `root` reaches, or else in `root`."""
+def change_in_output(
+    root: Call, reference: Trace, mates: list[Trace], mixed: Trace
+) -> float | None:
+    """Relative to its size, in the last model output that `root` reaches, or else in `root`.
+
+    None behind several BatchNorms in training. They keep the first run's statistics here, so a
+    change can grow a thousandfold through a stack that would really scale it back.
+    """
     reached = {root}
     for call in upstream(reference.outputs):
         if not reached.isdisjoint(call.inputs):
@@ -23,6 +29,8 @@ def change_in_output(root: Call, reference: Trace, mates: list[Trace], mixed: Tr
         if call in reached and values is not None and call.gap is not None
     ]
     last = max(kept, key=lambda call: call.index, default=root)
+    if sum(map(_has_fixed_statistics, upstream([last]))) > 1:
+        return None
     # A loop gives it once in each step, and a model may return several results.
     outputs = {
         last,
@@ -52,6 +60,10 @@ def change_in_statistics(twins: Twins) -> float:
     padded_deviation = np.sqrt((padded_square - padded_mean**2).clip(min=0))
     shifts = np.maximum(np.abs(padded_mean - mean), np.abs(padded_deviation - deviation))
     return float(shifts.max() / (deviation.max() or 1))
+
+
+def _has_fixed_statistics(call: Call) -> bool:
+    return "moments" in call.facts or "is_statistic" in call.facts
 
 
 def _change_in(call: Call, reference: Trace, mates: list[Trace], mixed: Trace) -> float:
