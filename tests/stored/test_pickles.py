@@ -89,8 +89,9 @@ def test_a_saved_batch_loads_with_weights_only(release):
 
 
 @for_each_release
-def test_a_saved_batch_with_text_loads_with_weights_only(release):
-    batch = torch.load(release / "batch-with-text.pt", weights_only=True)
+def test_a_saved_batch_with_text_loads_as_it_did_in_its_release(release):
+    # The first release saved text as a subclass of list, which weights_only can't fill.
+    batch = torch.load(release / "batch-with-text.pt", weights_only=release.name != "6b42f71")
     assert [sample["meta"] for sample in uncollate(batch)] == [sample["meta"] for sample in NESTED]
 
 
