@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from collatekit import Packed, masked
 from collatekit.masking import UnsupportedOperation
 
-from .helpers import Model, assert_same, images, pad, pad_time, sequences
+from .helpers import Model, assert_exact_in_time, assert_same, images, pad, pad_time, sequences
 from .test_compile import TRACED
 
 LENGTHS = pytest.mark.parametrize("lengths", [(5, 2, 7, 4), (3, 3), (4,)], ids=str)
@@ -404,3 +404,28 @@ def test_a_sample_that_is_too_short_is_named(name):
         model(samples[2][None])
     with pytest.raises(UnsupportedOperation, match=r"^[^\n]*sample 2.*\nFix: .*fails alone"):
         masked(model)(pad_time(samples))
+
+
+WITH_A_NUMBER = {
+    "uniform_": lambda x, number: x + torch.zeros_like(x).uniform_(number, number),
+    "normal_": lambda x, number: x + torch.zeros_like(x).normal_(number, 0),
+    "full_like": lambda x, number: x * torch.full_like(x, number),
+    "masked_fill": lambda x, number: x.masked_fill(x > 0, number),
+    "masked_fill_": lambda x, number: x.masked_fill_(x > 0, number),
+    "hardtanh": lambda x, number: F.hardtanh(x, -number, number),
+    "in place": lambda x, number: F.leaky_relu(x, number, inplace=True) + x,
+    "time-major": lambda x, number: F.softplus(x.transpose(0, 1), number).transpose(0, 1),
+    "pooled": lambda x, number: F.leaky_relu(x.mean(1), number),
+}
+
+
+@LENGTHS
+@pytest.mark.parametrize("name", WITH_A_NUMBER)
+def test_a_tensor_made_of_sizes_can_stand_for_a_number(name, lengths):
+    """As in NEFTune, whose noise is scaled by the length."""
+
+    def forward(m, x):
+        number = 1 / torch.sqrt(torch.tensor(x.size(1) * x.size(2)))
+        return WITH_A_NUMBER[name](m.linear(x), number).cumsum(1)
+
+    assert_exact_in_time(Model(forward, linear=nn.Linear(4, 4)), sequences(lengths))

@@ -52,6 +52,11 @@ NEEDS_SAFE_INPUT = _forms(
 )
 DIVISIONS = _forms("div divide true_divide truediv floor_divide floordiv remainder fmod mod")
 _TAKE_TENSORS = DIVISIONS | _forms("add sub mul pow eq ne lt le gt ge clamp clip where")
+# These take a tensor of no dims for a number, but can't take one number for each sample.
+_TAKE_NUMBERS = _forms(
+    "uniform normal fill full_like masked_fill nan_to_num leaky_relu threshold hardtanh softplus "
+    "elu celu hardshrink softshrink dropout"
+)
 
 
 @rule(*FINITE_ON_PADDING, *NEEDS_CLEANUP, *NEEDS_SAFE_INPUT, *DIVISIONS, several=True)
@@ -62,6 +67,8 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
         return with_axes(func(*args, **kwargs), axes_of(values[0]))
     if func is torch.where and len(values) == 1:
         raise UnsupportedOperation("would list positions in the padding")
+    if func in _TAKE_NUMBERS and any(type(x) is PerSample and x.dim() == 0 for x in values):
+        return _with_own_numbers(func, args, kwargs)
 
     given = [value for value in values if isinstance(value, Tensor)]
     tensors, axes = broadcast(given)
@@ -98,6 +105,20 @@ def pointwise(func: Func, *args: Any, **kwargs: Any) -> Any:
     # A function of safe values alone is safe too. The backward pass of sqrt divides by its result.
     is_safe = func in NEEDS_SAFE_INPUT and len(values) == 1
     return clear_padding(result, axes) if may_grow and not is_safe else with_axes(result, axes)
+
+
+def _with_own_numbers(func: Func, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """One sample at a time, as for noise that is scaled by `torch.tensor(length).sqrt()`."""
+    axes = axes_of(args[0]) if args and isinstance(args[0], Tensor) else ()
+    if not has_batch(*axes):
+        raise UnsupportedOperation("gets a number of its own from each sample")
+
+    def on_a_copy(x: Tensor, *others: Any, **options: Any) -> Tensor:
+        result: Tensor = func(x.clone(), *others, **options)
+        return result
+
+    result: Tensor = join(call_each(on_a_copy, args, kwargs), axes)
+    return pointwise(Tensor.copy_, args[0], result) if is_in_place(func, kwargs) else result
 
 
 def _must_spare_the_padding(func: Func, target: Tensor, may_grow: bool) -> bool:
