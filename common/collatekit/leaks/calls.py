@@ -124,6 +124,14 @@ class Trace:
         """The calls that take its result on the way to the outputs."""
         return [later for later in upstream(self.outputs) if call in later.inputs]
 
+    def reached_by(self, call: Call) -> set[Call]:
+        """The call, and all that is made from it on the way to the outputs."""
+        reached = {call}
+        for later in upstream(self.outputs):
+            if not reached.isdisjoint(later.inputs):
+                reached.add(later)
+        return reached
+
     def __getstate__(self) -> dict[str, Any]:
         # The calls come first and in order, so pickle never has to recurse through their inputs.
         return {"calls": self.calls, **vars(self), "_by_site": dict(self._by_site)}

@@ -19,10 +19,7 @@ def change_in_output(
     None behind several BatchNorms in training. They keep the first run's statistics here, so a
     change can grow a thousandfold through a stack that would really scale it back.
     """
-    reached = {root}
-    for call in upstream(reference.outputs):
-        if not reached.isdisjoint(call.inputs):
-            reached.add(call)
+    reached = reference.reached_by(root)
     kept = [
         call
         for call, values in reference.model_outputs.items()

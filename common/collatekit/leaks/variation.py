@@ -57,12 +57,8 @@ def _before_weighting(call: Call) -> set[Call]:
 
 def has_lengths_after(call: Call, references: list[Trace]) -> bool:
     """Whether its result, or anything made from that, has a size that differs between samples."""
-    reached = {call}
     trace = next(trace for trace in references if trace.twin_of(call) is call)
-    for later in upstream(trace.outputs):
-        if not reached.isdisjoint(later.inputs):
-            reached.add(later)
-    for later in reached:
+    for later in trace.reached_by(call):
         twins = [reference.twin_of(later) for reference in references]
         if any(twin is None or twin.shape != later.shape for twin in twins):
             return True
