@@ -19,6 +19,7 @@ _WIDER_TYPES: dict[Any, Any] = {torch.FloatTensor: torch.DoubleTensor}
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16}
 _TRUNCATIONS = {Tensor.int, Tensor.long, Tensor.floor, Tensor.ceil, torch.floor, torch.ceil}
 _NEARLY_ZERO = 1e-3
+_MASKING = __name__.rsplit(".", 2)[0] + ".masking"  # the folder may be a copy, under another name
 
 
 def tensors_among(values: Any) -> list[Tensor]:
@@ -89,7 +90,7 @@ def wake(parameters: Iterable[Tensor]) -> None:
 
 def is_ragged(value: Any) -> bool:
     """Whether it is a tensor inside `masked`. It refuses `.data`, so it gets a wider copy."""
-    return isinstance(value, Tensor) and type(value).__module__.startswith("collatekit.masking")
+    return isinstance(value, Tensor) and type(value).__module__.startswith(_MASKING)
 
 
 def _is_wide(value: Any) -> bool:
