@@ -36,10 +36,11 @@ class Mixed(IntEnum):
     """How a plain tensor came from several samples. A result takes its inputs' highest kind."""
 
     NO = 0
-    SELECTED = 1  # x[mask]
-    OVER_NAMED_DIMS = 2  # x.mean(0)
-    INTEGER_TOTAL = 3  # mask.sum(), which may serve as a size
-    FLOAT_TOTAL = 4  # x.mean()
+    PACKED = 1  # PackedSequence.data, while each row is known to be one position's own
+    SELECTED = 2  # x[mask]
+    OVER_NAMED_DIMS = 3  # x.mean(0)
+    INTEGER_TOTAL = 4  # mask.sum(), which may serve as a size
+    FLOAT_TOTAL = 5  # x.mean()
 
 
 _TOTALS = {Mixed.INTEGER_TOTAL, Mixed.FLOAT_TOTAL}
@@ -55,6 +56,9 @@ _REDUCTIONS = set(
     )
 )
 _ALONG_A_DIM = set(named("softmax log_softmax cumsum cumprod cummax cummin flip roll sort diff"))
+# These take each row of their first tensor by itself, unless they are given its dim.
+_ROW_BY_ROW = set(named("linear matmul __matmul__ mm embedding prelu glu softmax log_softmax"))
+_NORMS = set(named("layer_norm rms_norm"))
 _SELECTIONS = set(named("__getitem__ masked_select"))
 _TO_PYTHON = set(named("item __float__ __int__ tolist numpy __array__"))
 _TO_TENSOR = set(named("tensor as_tensor new_tensor"))
@@ -93,6 +97,8 @@ def watched_call(call: Func, func: Func, args: Any, kwargs: Any, notes: ForwardP
     if reaches_samples:
         _refuse_flow_back(func, kind, outputs)
     else:
+        if kind is Mixed.PACKED and not _keeps_rows(func, args, kwargs, outputs, notes):
+            kind = Mixed.SELECTED
         kind = max(kind, _kind_made_by(func, args, kwargs, inputs, kind))
         for x in outputs:
             _mark(x, kind, notes)
@@ -153,6 +159,33 @@ def _kind_made_by(
     if func in _SELECTIONS and has_samples and any(x.dtype == torch.bool for x in inputs[1:]):
         return Mixed.SELECTED
     return Mixed.NO
+
+
+def _keeps_rows(
+    func: Func, args: Any, kwargs: Any, outputs: list[Tensor], notes: ForwardPass
+) -> bool:
+    """Whether a call on packed values is known to make each row from that row alone."""
+    inputs = _tensors_read_by(func, args, kwargs)
+    packed = [x for x in inputs if _highest_kind([x], notes) is Mixed.PACKED]
+    first = packed[0]
+    if any(x.shape[:1] != first.shape[:1] for x in outputs):
+        return False
+    if not is_in_place(func, kwargs) and all(_is_view_of_rows(x, first) for x in outputs):
+        return True
+    if _is_arithmetic(func) or name_of(func) in ("cat", "concat"):
+        return all(x.dim() == outputs[0].dim() for x in packed)  # or the rows are broadcast
+    if len(packed) > 1 or first is not inputs[0]:
+        return False
+    if func in _NORMS:
+        return len(args[1]) < first.dim()
+    # BatchNorm crosses the batch by design.
+    return func is F.batch_norm or (func in _ROW_BY_ROW and not _names_rows(args, kwargs, inputs))
+
+
+def _is_view_of_rows(view: Tensor, x: Tensor) -> bool:
+    if view.layout is not torch.strided:
+        return False
+    return storage_of(view) == storage_of(x) and view.stride()[:1] == x.stride()[:1]
 
 
 def _names_dims(func: Func, args: Any, kwargs: Any) -> bool:

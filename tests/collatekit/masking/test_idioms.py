@@ -429,3 +429,47 @@ def test_a_tensor_made_of_sizes_can_stand_for_a_number(name, lengths):
         return WITH_A_NUMBER[name](m.linear(x), number).cumsum(1)
 
     assert_exact_in_time(Model(forward, linear=nn.Linear(4, 4)), sequences(lengths))
+
+
+def while_packed(step):
+    def forward(m, x, lengths):
+        packed = pack(x, lengths)
+        output, _ = m.lstm(packed._replace(data=step(m, packed.data)))
+        return pad_packed_sequence(output, batch_first=True)[0]
+
+    return forward
+
+
+KEEPS_ROWS = {
+    "a gate": lambda m, x: x * m.linear(x).sigmoid() + F.dropout(x, 0.0),
+    "in place": lambda m, x: m.linear(x).add_(x).relu_(),
+    "halves": lambda m, x: torch.cat(x.chunk(2, -1)[::-1], -1),
+    "heads": lambda m, x: x.view(-1, 2, 2).softmax(-1).flatten(1) * x[:, :1],
+    "a product with weights": lambda m, x: x @ m.linear.weight.T,
+    "glu": lambda m, x: F.glu(torch.cat([x, x], 1)),
+}
+MIXES_ROWS = {
+    "a product": lambda m, x: x @ x.T @ x,
+    "linear": lambda m, x: F.linear(x, x)[:, :4],
+    "einsum": lambda m, x: torch.einsum("id,jd,je->ie", x, x, x),
+    "attention": lambda m, x: F.scaled_dot_product_attention(x, x, x),
+    "distances": lambda m, x: torch.cdist(x, x)[:, :4],
+    "a pool": lambda m, x: F.max_pool1d(x.T, 3, 1, 1).T,
+    "a softmax of the transpose": lambda m, x: x.T.softmax(1).T,
+    "a norm of everything": lambda m, x: F.layer_norm(x, x.shape),
+    "a shift": lambda m, x: torch.cat([x[1:], x[:1]]),
+    "indices": lambda m, x: x[torch.arange(len(x)).flip(0)],
+    "a broadcast": lambda m, x: (x[:, :1] * x[:, 0])[:, :4],
+}
+
+
+@pytest.mark.parametrize("name", KEEPS_ROWS)
+def test_a_step_that_keeps_packed_rows_apart_is_exact(name):
+    assert_exact_with_lengths(while_packed(KEEPS_ROWS[name]), (5, 2, 7, 4))
+
+
+@pytest.mark.parametrize("name", MIXES_ROWS)
+def test_a_step_that_mixes_packed_rows_is_refused(name):
+    model, lengths = model_of(while_packed(MIXES_ROWS[name])), (5, 6, 7, 4)
+    with pytest.raises(UnsupportedOperation, match="may mix their rows"):
+        masked(model)(pad_time(sequences(lengths)), torch.tensor(lengths))

@@ -70,14 +70,17 @@ def unpack(
 
 
 def as_packed_values(data: Tensor) -> Tensor:
-    """They list the positions of all samples, as `x[mask]` does, so totals.py follows them."""
-    current_pass().mixed[storage_of(data)] = Mixed.SELECTED
+    """They list the positions of all samples, so totals.py follows what is done with the rows."""
+    current_pass().mixed[storage_of(data)] = Mixed.PACKED
     return data
 
 
 def packed_rows(data: Tensor, batch_sizes: Tensor) -> Axis:
     """The axis of the batch that was packed."""
-    if current_pass().mixed.get(storage_of(data), Mixed.NO) > Mixed.SELECTED:
+    kind = current_pass().mixed.get(storage_of(data), Mixed.NO)
+    if kind is Mixed.SELECTED:
+        raise UnsupportedOperation("is given packed values after a step that may mix their rows")
+    if kind > Mixed.SELECTED:
         raise UnsupportedOperation("is given a reduction of packed values, which mixes the samples")
     rows = getattr(batch_sizes, "packed_rows", None)
     if rows is None:
